@@ -1,0 +1,1 @@
+"""What Millpond knows and decides: recipes, tokens, plans and run folders. Not public."""

@@ -1,0 +1,142 @@
+"""`openpond.sftRecipe.v1`: the shared bounds, and the narrower managed ones."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import ConfigDict, Field, StrictBool, StringConstraints, model_validator
+
+from millpond_platform.contracts.common import Contract, Integer, Number
+
+Trimmed = Annotated[str, StringConstraints(strict=True, strip_whitespace=True)]
+Name = Annotated[Trimmed, Field(min_length=1, max_length=240)]
+Revision = Annotated[Trimmed, Field(min_length=1, max_length=256)]
+HeldOutSplit = Literal["validation", "frozen_eval"]
+ManagedTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+MOST_EXAMPLES = 100_000
+MOST_STEPS = 1_000_000
+MOST_THREADS = 256
+_MOST_MANAGED_ROWS_A_STEP = 32
+
+
+class BaseModelPin(Contract):
+    id: Name
+    revision: Revision
+    tokenizer_revision: Revision
+    chat_template_hash: Annotated[Trimmed, Field(min_length=8, max_length=256)]
+
+
+class Dataset(Contract):
+    train_split: Literal["train"]
+    validation_split: HeldOutSplit
+    completion_only: StrictBool
+    max_sequence_length: Annotated[Integer, Field(ge=1, le=32_768)]
+    max_examples: Annotated[Integer, Field(ge=1, le=MOST_EXAMPLES)] = 1_000
+    selection_strategy: Literal["stable_hash_top_n"] = "stable_hash_top_n"
+    selection_seed: Integer = 17
+
+
+class Lora(Contract):
+    rank: Annotated[Integer, Field(ge=1, le=256)]
+    alpha: Annotated[Number, Field(gt=0, le=1_024)]
+    dropout: Annotated[Number, Field(ge=0, le=1)]
+    target_modules: Annotated[tuple[Name, ...], Field(min_length=1, max_length=100)]
+
+
+class Optimizer(Contract):
+    learning_rate: Annotated[Number, Field(gt=0)]
+    epochs: Annotated[Number, Field(gt=0, le=100)]
+    max_steps: Annotated[Integer, Field(ge=1, le=MOST_STEPS)]
+    batch_size: Annotated[Integer, Field(ge=1, le=10_000)]
+    gradient_accumulation_steps: Annotated[Integer, Field(ge=1, le=10_000)]
+    seed: Integer
+
+    @property
+    def rows_a_step(self) -> int:
+        return self.batch_size * self.gradient_accumulation_steps
+
+
+class ResourceLimits(Contract):
+    cpu_threads: Annotated[Integer, Field(ge=1, le=MOST_THREADS)]
+    memory_bytes: Annotated[Integer, Field(ge=1)]
+    wall_time_ms: Annotated[Integer, Field(ge=1)]
+
+
+class Extension(Contract):
+    """Millpond's own settings, under the recipe's `millpond` key. None means "choose for me"."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    workers: Annotated[Integer, Field(ge=1, le=2)] = 1
+    zero: Annotated[Integer, Field(ge=1, le=3)] | None = None
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    token_budget: Annotated[Integer, Field(ge=1, le=1_048_576)] | None = None
+    activation_checkpointing: StrictBool | None = None
+    reference: StrictBool = False
+    checkpoint_every: Annotated[Integer, Field(ge=1)] | None = None
+    samples: Annotated[Integer, Field(ge=0, le=1_000)] = 0
+    template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+
+class SftRecipe(Contract):
+    schema_version: Literal["openpond.sftRecipe.v1"]
+    method: Literal["sft"]
+    parameterization: Literal["lora"]
+    base_model: BaseModelPin
+    dataset: Dataset
+    lora: Lora
+    optimizer: Optimizer
+    resource_limits: ResourceLimits
+    millpond: Extension = Field(default_factory=Extension)
+
+
+class ManagedDataset(Dataset):
+    max_sequence_length: Annotated[Integer, Field(ge=2, le=8_192)]
+    max_examples: Annotated[Integer, Field(ge=1, le=1_000)] = 1_000
+
+    @model_validator(mode="after")
+    def _trains_replies_only(self) -> Self:
+        if not self.completion_only:
+            raise ValueError("completionOnly must be true")
+        return self
+
+
+class ManagedLora(Lora):
+    rank: Annotated[Integer, Field(ge=1, le=64)]
+    dropout: Annotated[Number, Field(ge=0, lt=1)]
+    target_modules: Annotated[
+        tuple[ManagedTarget, ...], Field(min_length=1, max_length=len(get_args(ManagedTarget)))
+    ]
+
+    @model_validator(mode="after")
+    def _targets_are_distinct(self) -> Self:
+        if len(set(self.target_modules)) < len(self.target_modules):
+            raise ValueError("targetModules must not repeat a name")
+        return self
+
+
+class ManagedOptimizer(Optimizer):
+    learning_rate: Annotated[Number, Field(gt=0, le=0.001)]
+    epochs: Annotated[Number, Field(gt=0, le=20)]
+    max_steps: Annotated[Integer, Field(ge=1, le=400)]
+    batch_size: Annotated[Integer, Field(ge=1, le=32)]
+    gradient_accumulation_steps: Annotated[Integer, Field(ge=1, le=32)]
+    seed: Annotated[Integer, Field(ge=-(2**31), lt=2**31)]
+
+    @model_validator(mode="after")
+    def _step_is_small(self) -> Self:
+        if self.rows_a_step > _MOST_MANAGED_ROWS_A_STEP:
+            raise ValueError(
+                f"batchSize x gradientAccumulationSteps must be at most {_MOST_MANAGED_ROWS_A_STEP}"
+            )
+        return self
+
+
+class ManagedResourceLimits(ResourceLimits):
+    wall_time_ms: Annotated[Integer, Field(ge=1_000, le=21_600_000)]
+
+
+class ManagedSftRecipe(SftRecipe):
+    dataset: ManagedDataset
+    lora: ManagedLora
+    optimizer: ManagedOptimizer
+    resource_limits: ManagedResourceLimits

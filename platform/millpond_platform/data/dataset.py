@@ -1,0 +1,130 @@
+"""Tokenises a source's rows in batches, once: the outcome is cached by content."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from millpond_platform.contracts.canonical import canonical_json
+from millpond_platform.contracts.common import Document
+from millpond_platform.contracts.recipe import Dataset as DatasetSettings
+from millpond_platform.data.examples import ExampleMaker
+from millpond_platform.data.rows import BadRowError, Problem
+from millpond_platform.data.source import MOST_PROBLEMS_KEPT, Problems, Source, SourceRow
+from millpond_platform.data.tokenizer import ChatTokenizer
+from millpond_platform.data.tokens import FORMAT, Tokens
+from millpond_platform.observer import Observer
+from millpond_platform.runs.packing import Example
+from millpond_platform.storage import Storage
+
+# Raise it with any change that gives other tokens for the same chat.
+_RULES_VERSION = 1
+_BATCH_ROWS = 512
+_BATCH_BYTES = 2 << 20
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The good rows with their tokens, in the order of the files, and what was wrong."""
+
+    rows: list[SourceRow]
+    tokens: Tokens
+    trimmed: int
+    problems: list[Problem]  # the first few
+    bad_rows: int
+    rows_read: int
+    shapes: list[str]
+    dataset_hash: str
+
+
+class _Outcome(Document):
+    """By index among the source's rows, since lines differ between files of the same rows."""
+
+    tokens_sha256: str
+    trimmed: int
+    faults: dict[int, tuple[str | None, str]]
+
+
+def tokenise(
+    source: Source,
+    tokenizer: ChatTokenizer,
+    settings: DatasetSettings,
+    cache: Storage,
+    observer: Observer,
+) -> Dataset:
+    key = _cache_key(source, tokenizer, settings)
+    try:
+        outcome = _Outcome.model_validate_json(cache.read(f"{key}.json"))
+        tokens = Tokens.from_arrow(cache.read(f"{key}.arrow"), outcome.tokens_sha256)
+    except (OSError, ValueError):
+        tokens, outcome = _tokenise(source, tokenizer, settings, observer)
+        try:
+            cache.write(f"{key}.arrow", tokens.to_arrow())
+            cache.write(f"{key}.json", outcome.to_json())
+        except OSError as error:
+            observer.note(f"The tokens were not cached in {cache.location}: {error.strerror}.")
+
+    late = Problems()
+    for index, fault in outcome.faults.items():
+        late.add(source.rows[index].place, BadRowError(*fault))
+    problems = sorted(
+        source.problems.first + late.first,
+        key=lambda problem: (source.files.index(problem.place.file), problem.place.line),
+    )
+    return Dataset(
+        rows=[row for index, row in enumerate(source.rows) if index not in outcome.faults],
+        tokens=tokens,
+        trimmed=outcome.trimmed,
+        problems=problems[:MOST_PROBLEMS_KEPT],
+        bad_rows=source.problems.count + late.count,
+        rows_read=source.rows_read,
+        shapes=source.shapes,
+        dataset_hash=source.dataset_hash,
+    )
+
+
+def _tokenise(
+    source: Source, tokenizer: ChatTokenizer, settings: DatasetSettings, observer: Observer
+) -> tuple[Tokens, _Outcome]:
+    maker = ExampleMaker(
+        tokenizer, limit=settings.max_sequence_length, completion_only=settings.completion_only
+    )
+    rows: list[list[Example]] = []
+    faults: dict[int, tuple[str | None, str]] = {}
+    trimmed = 0
+    with observer.progress("Tokenising", len(source.rows)) as advance_to:
+        for batch in _batches(source.rows):
+            for row in maker.tokenise([source.chat(row) for row in batch]):
+                if isinstance(row, BadRowError):
+                    faults[len(rows) + len(faults)] = row.field, row.reason
+                else:
+                    rows.append(row.examples)
+                    trimmed += row.trimmed
+            advance_to(len(rows) + len(faults))
+    tokens = Tokens.of(rows)
+    return tokens, _Outcome(tokens_sha256=tokens.sha256, trimmed=trimmed, faults=faults)
+
+
+def _batches(rows: list[SourceRow]) -> Iterable[list[SourceRow]]:
+    batch: list[SourceRow] = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += row.span[1] - row.span[0]
+        if len(batch) == _BATCH_ROWS or size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _cache_key(source: Source, tokenizer: ChatTokenizer, settings: DatasetSettings) -> str:
+    everything_else = [
+        [FORMAT, _RULES_VERSION, version("transformers")],
+        [tokenizer.revision, tokenizer.template_hash, tokenizer.model_stop_ids],
+        [repr(tokenizer.variables), str(tokenizer.today)],
+        [settings.max_sequence_length, settings.completion_only],
+    ]
+    digest = hashlib.sha256(canonical_json(everything_else))
+    for row in source.rows:
+        digest.update(row.digest)
+    return digest.hexdigest()

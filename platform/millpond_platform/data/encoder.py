@@ -1,0 +1,71 @@
+"""Text to token ids, exactly as inference makes them, without encoding any turn twice."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from millpond_platform.data.rows import BadRowError
+
+
+class Encoder:
+    """A tokenizer starts afresh at a control token, so text is cut there and each piece cached.
+
+    A chat of n replies is rendered n times over, and a system prompt repeats in every row.
+    """
+
+    def __init__(self, tokenizer: Any, sample: str) -> None:
+        """`sample` is a rendered chat, which shows the control tokens that the template uses."""
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = list(self._backend.get_added_tokens_decoder().values())
+        self._control = _any_of(token.content for token in added if token.special)
+        self._boundaries = [
+            token.content
+            for token in added
+            if token.content in sample
+            and not (token.lstrip or token.normalized or token.single_word)
+            and sum(token.content in other.content for other in added) == 1
+        ]
+        self._cut = re.compile(f"(?={_any_of(self._boundaries).pattern})")
+        self._pieces: dict[str, list[int]] = {}
+
+    def prepare(self, texts: Iterable[str]) -> None:
+        """Encodes a batch on all cores, in place of the batch before."""
+        pieces = list({piece for text in texts for piece in self._cut.split(text)})
+        encodings = self._backend.encode_batch_fast(pieces, add_special_tokens=False)
+        self._pieces = {piece: done.ids for piece, done in zip(pieces, encodings, strict=True)}
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for piece in self._cut.split(text):
+            if piece not in self._pieces:
+                self._pieces[piece] = self._backend.encode(piece, add_special_tokens=False).ids
+            ids += self._pieces[piece]
+        return ids
+
+    def encode_reply(self, prompt: str, reply: str) -> tuple[list[int], list[int]]:
+        """The prompt's ids are those of the prompt alone, even where a token could span the join."""
+        prompt_ids, joint = self.encode(prompt), self.encode(prompt + reply)
+        if joint[: len(prompt_ids)] == prompt_ids:
+            return prompt_ids, joint[len(prompt_ids) :]
+        # Encoded on its own, a reply may gain a leading space; after an anchor it does not.
+        for anchor in ("", "\n", *self._boundaries):
+            anchor_ids = self.encode(anchor)
+            reply_ids = self.encode(anchor + reply)[len(anchor_ids) :]
+            if self.decode(prompt_ids + reply_ids) == self.decode(joint):
+                return prompt_ids, reply_ids
+        raise BadRowError(
+            None, "has a reply that cannot be tokenised apart from its prompt. Change its start."
+        )
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def find_control_token(self, text: str) -> str | None:
+        found = self._control.search(text)
+        return found[0] if found else None
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, texts)) or "(?!)")

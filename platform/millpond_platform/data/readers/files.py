@@ -1,0 +1,111 @@
+"""Finds the data files, opens them and hands each to the reader for its format."""
+
+import gzip
+import io
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, cast
+
+from millpond_platform.data.readers.delimited import read_delimited
+from millpond_platform.data.readers.json_rows import read_json
+from millpond_platform.data.readers.parquet import read_parquet
+from millpond_platform.data.readers.size import check_size
+from millpond_platform.data.readers.workbook import read_workbook
+from millpond_platform.data.rows import Columns, Record
+from millpond_platform.errors import DataError
+
+_JSON = (".jsonl", ".ndjson", ".json")
+_DELIMITED = (".csv", ".tsv")
+_BINARY = (".xlsx", ".parquet")
+_FORMATS = (*_JSON, *_DELIMITED, *_BINARY)
+_KNOWN = f"{', '.join(_FORMATS)}, each also with .gz"
+_ENCODING_FIX = "Name its encoding with --encoding (cp1252 or utf-16, say), or save it as UTF-8."
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    columns: Columns
+    encoding: str | None
+    largest_bytes: int
+
+
+def find_files(paths: Sequence[Path], notify: Callable[[str], None]) -> list[Path]:
+    """A folder stands for the data files under it, in the order of their names."""
+    files = []
+    for path in paths:
+        if not path.is_dir():
+            files.append(path)
+            continue
+        visible = [
+            file
+            for file in sorted(path.rglob("*"))
+            if file.is_file()
+            and not any(part.startswith((".", "~$")) for part in file.relative_to(path).parts)
+        ]
+        found = [file for file in visible if _format(file) in _FORMATS]
+        if not found:
+            raise DataError(f"{path} holds no data file. Millpond reads {_KNOWN}.")
+        for verb, group in [("Reading", found), ("Passing over", sorted({*visible} - {*found}))]:
+            if group:
+                names = ", ".join(str(file.relative_to(path)) for file in group[:10])
+                notify(f"{verb} {len(group)} in {path}: {names}{', ...' * (len(group) > 10)}")
+        files += found
+    return files
+
+
+def read_file(path: Path, options: ReadOptions, on_read: Callable[[int], None]) -> Iterator[Record]:
+    """`on_read` is told how far into the file the reading has come."""
+    kind = _format(path)
+    if kind and kind not in _FORMATS:
+        raise DataError(f"{path}: Millpond does not read {kind} files. Save it as one of {_KNOWN}.")
+    try:
+        with ExitStack() as stack:
+            file = stack.enter_context(path.open("rb"))
+            content = _content(path, file, options.largest_bytes, stack)
+            for count, record in enumerate(_records(str(path), kind, content, options)):
+                if count % 1024 == 0 and file.seekable():
+                    on_read(file.tell())
+                yield record
+    except UnicodeError as error:
+        encoding = options.encoding or "UTF-8"
+        cause = getattr(error, "reason", error)
+        raise DataError(f"{path} is not {encoding} text ({cause}). {_ENCODING_FIX}") from None
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise DataError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+def _format(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _content(path: Path, file: IO[bytes], largest: int, stack: ExitStack) -> IO[bytes]:
+    if path.suffix.lower() != ".gz":
+        check_size(str(path), path.stat().st_size, largest)
+        return file
+    unpacked = stack.enter_context(gzip.GzipFile(fileobj=file))
+    # Unpacking alone is far quicker than parsing, so a file past the limit is refused at once.
+    check_size(str(path), unpacked.seek(largest + 1), largest)
+    unpacked.rewind()
+    if _format(path) not in _BINARY:
+        return cast(IO[bytes], unpacked)
+    seekable = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(unpacked, seekable)
+    return seekable
+
+
+def _records(name: str, kind: str, content: IO[bytes], options: ReadOptions) -> Iterator[Record]:
+    if kind == ".parquet":
+        return read_parquet(name, content, options.largest_bytes)
+    if kind == ".xlsx":
+        return read_workbook(name, content, options.columns, options.largest_bytes)
+    text = io.TextIOWrapper(content, options.encoding or "utf-8-sig")
+    if kind in _DELIMITED:
+        return read_delimited(name, text, options.columns)
+    return read_json(name, text)

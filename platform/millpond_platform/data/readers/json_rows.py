@@ -1,0 +1,103 @@
+"""JSON Lines and JSON arrays. Rows are parsed one by one, so none affects another."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from millpond_platform.data.readers.size import bounded_lines, row_too_long
+from millpond_platform.data.rows import LONGEST_ROW, BadRowError, Record
+from millpond_platform.data.values import JSON_DECODER, TOO_DEEP, describe, is_too_deep
+from millpond_platform.errors import DataError
+
+_READ_AHEAD = 1 << 16
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+
+
+def read_json(name: str, text: IO[str]) -> Iterator[Record]:
+    """The first line tells the two apart, since each is often saved under the other's name."""
+    blank_lines = 0
+    while (first := text.readline(_READ_AHEAD)).endswith("\n") and not first.strip("\ufeff \t\n"):
+        blank_lines += 1
+    opening = first.strip("\ufeff \t\n")
+    if opening == "{" or (opening.startswith("[") and not _is_a_bad_line(opening)):
+        return _read_values(name, text, first, blank_lines + 1)
+    return _read_lines(name, bounded_lines(name, text, first), blank_lines + 1)
+
+
+def _is_a_bad_line(opening: str) -> bool:
+    """A list of something other than rows, such as [1, 2], starts no array of rows."""
+    return opening.endswith("]") and opening[1:].lstrip()[:1] not in "{]"
+
+
+def _read_lines(name: str, lines: Iterator[str], first_line: int) -> Iterator[Record]:
+    for number, line in enumerate(lines, first_line):
+        if not line or line.isspace():
+            continue
+        try:
+            value = JSON_DECODER.decode(line.rstrip().removesuffix(","))
+        except ValueError as error:
+            fault = f"is not valid JSON ({_fault(error)}). Write one JSON object on each line."
+            yield Record(number, BadRowError(None, fault))
+        except RecursionError:
+            raise _too_deep(name, number) from None
+        else:
+            yield _record(name, number, value)
+
+
+def _read_values(name: str, text: IO[str], buffer: str, line: int) -> Iterator[Record]:
+    """An array's items, or objects spread over several lines, without holding the whole file."""
+    in_array = False
+    at = rows = 0
+    while True:
+        start = _BETWEEN_ROWS.match(buffer, at).end()  # type: ignore[union-attr]
+        line, at = line + buffer.count("\n", at, start), start
+        if buffer[at : at + 1] == ("]" if in_array else "["):
+            in_array, at = not in_array, at + 1
+            continue
+        try:
+            value, end = JSON_DECODER.raw_decode(buffer, at)
+        except RecursionError:
+            raise _too_deep(name, line) from None
+        except ValueError as error:
+            pending = len(buffer) - at
+            if pending <= LONGEST_ROW and (more := text.read(max(_READ_AHEAD, pending))):
+                buffer, at = buffer[at:] + more, 0
+                continue
+            if not pending and not in_array:
+                return
+            raise _broken(name, line, buffer, at, error) from None
+        if end - at > LONGEST_ROW:
+            raise row_too_long(name, line)
+        rows += 1
+        yield _record(name, rows if in_array else line, value)
+        line, at = line + buffer.count("\n", at, end), end
+
+
+def _record(name: str, line: int, value: Any) -> Record:
+    if is_too_deep(value):
+        raise _too_deep(name, line)
+    if isinstance(value, dict):
+        return Record(line, value)
+    fault = f'is {describe(value)}, not an object. Write a row as {{"messages": [...]}}.'
+    return Record(line, BadRowError(None, fault))
+
+
+def _broken(name: str, line: int, buffer: str, at: int, error: ValueError) -> DataError:
+    position = getattr(error, "pos", at)
+    ran_out = position >= len(buffer) - 16 or "Unterminated" in str(error)
+    if ran_out and len(buffer) - at > LONGEST_ROW:
+        return row_too_long(name, line)
+    line += buffer.count("\n", at, position)
+    cause = "the file ends too early" if ran_out else getattr(error, "msg", error)
+    return DataError(f"{name}, line {line}: not valid JSON ({cause}). Correct it there.")
+
+
+def _fault(error: ValueError) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+    return str(error).partition(";")[0]
+
+
+def _too_deep(name: str, line: int) -> DataError:
+    return DataError(f"{name}, line {line}: the row {TOO_DEEP}")

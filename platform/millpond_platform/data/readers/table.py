@@ -1,0 +1,88 @@
+"""What CSV files and spreadsheets share: a header somewhere near the top, and rows under it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from millpond_platform.data.rows import BadRowError, Columns, Record, plain_key
+from millpond_platform.data.shapes import UnknownShapeError, find_shape
+from millpond_platform.data.values import is_blank
+from millpond_platform.errors import DataError
+
+HEADER_WITHIN = 50  # rows
+
+
+class TableRow(NamedTuple):
+    line: int
+    cells: Sequence[Any] | BadRowError
+
+
+class Header(NamedTuple):
+    """Ordered so that the best candidate is the greatest."""
+
+    is_recognised: bool
+    width: int
+    earliness: int
+    names: tuple[str, ...]
+
+    @property
+    def line(self) -> int:
+        return -self.earliness
+
+
+def find_header(top: Iterable[TableRow], columns: Columns) -> Header | None:
+    """The first row that names a shape; failing that, the first of the widest."""
+    candidates = []
+    for line, cells in top:
+        if isinstance(cells, BadRowError) or all(map(is_blank, cells)):
+            continue
+        names = tuple(cell if isinstance(cell, str) else "" for cell in cells)
+        width = sum(not is_blank(name) for name in names)
+        candidates.append(Header(_is_recognised(names, columns), width, -line, names))
+    for index, header in enumerate(candidates):
+        # A title may well be the one word "Text" or "Conversations".
+        is_title = header.width == 1 and any(
+            later.is_recognised and later.width > 1 for later in candidates[index:]
+        )
+        if header.is_recognised and not is_title:
+            return header
+    return max(candidates, default=None)
+
+
+def table_records(
+    name: str, header: Header, rows: Iterable[TableRow], *, padded: bool
+) -> Iterator[Record]:
+    """`padded` says that a short row only lacks empty cells, as in a spreadsheet."""
+    named = {index: key for index, key in enumerate(header.names) if key.strip()}
+    _refuse_twin_columns(name, header, list(named.values()))
+    width = max(named, default=-1) + 1
+    for line, cells in rows:
+        if line <= header.line:
+            continue
+        if isinstance(cells, BadRowError):
+            yield Record(line, cells)
+        elif all(map(is_blank, cells)) or tuple(cells) == header.names:
+            continue
+        elif not padded and (len(cells) < width or not all(map(is_blank, cells[width:]))):
+            fault = (
+                f"has {len(cells)} cells under a header of {width}. Fill in every column, and put "
+                "double quotes around a cell that holds the separator or a line break."
+            )
+            yield Record(line, BadRowError(None, fault))
+        else:
+            filled = [*cells, *[None] * (width - len(cells))]
+            yield Record(line, {key: filled[index] for index, key in named.items()})
+
+
+def _is_recognised(names: tuple[str, ...], columns: Columns) -> bool:
+    try:
+        find_shape(names, columns)
+    except UnknownShapeError:
+        return False
+    return True
+
+
+def _refuse_twin_columns(name: str, header: Header, names: list[str]) -> None:
+    keys = [plain_key(column) for column in names]
+    if header.is_recognised and len(set(keys)) < len(keys):
+        twin = next(column for column in names if keys.count(plain_key(column)) > 1)
+        raise DataError(f"{name}, line {header.line}: two columns are named {twin!r}. Rename one.")

@@ -1,0 +1,34 @@
+"""Which files to read, and how."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from millpond_platform.data.rows import Columns
+from millpond_platform.errors import DataError
+
+
+@dataclass(frozen=True)
+class DataRequest:
+    train: Sequence[Path]
+    held_out: Sequence[Path] = ()
+    columns: Columns = field(default_factory=Columns)
+    encoding: str | None = None
+    template_file: Path | None = None
+    skip_bad_rows: bool = False
+
+    def __post_init__(self) -> None:
+        for path in (*self.train, *self.held_out):
+            if not path.exists():
+                raise DataError(f"{path} does not exist. Check the path.")
+        if self.columns.prompt and not self.columns.completion:
+            raise DataError("--prompt-column needs --completion-column, to name the reply.")
+        if self.columns.prompt and self.columns.prompt == self.columns.completion:
+            raise DataError("--prompt-column and --completion-column must name different columns.")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise DataError(
+                f"--encoding {self.encoding!r} is unknown. Try cp1252 or utf-16."
+            ) from None

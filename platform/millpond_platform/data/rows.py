@@ -1,0 +1,59 @@
+"""Rows as readers give them, what can be wrong with one, and the limits on input."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+LONGEST_ROW = 16 << 20  # characters
+DEEPEST_NESTING = 64
+MOST_MESSAGES = 2_000
+
+
+class BadRowError(Exception):
+    """A row cannot be trained as it was meant. The rest of the file may be fine."""
+
+    def __init__(self, field: str | None, reason: str) -> None:
+        super().__init__(field, reason)
+        self.field, self.reason = field, reason
+
+
+class Place(NamedTuple):
+    file: str
+    line: int  # from 1; the row's number where the format has no lines
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+class Record(NamedTuple):
+    line: int
+    value: Mapping[str, Any] | BadRowError
+
+
+@dataclass(frozen=True)
+class Problem:
+    place: Place
+    field: str | None
+    reason: str
+
+    @property
+    def message(self) -> str:
+        return f"{self.field} {self.reason}" if self.field else self.reason
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns that the user named. A completion alone is plain text."""
+
+    prompt: str | None = None
+    completion: str | None = None
+
+
+@lru_cache(maxsize=4096)
+def plain_key(key: str) -> str:
+    """`Tool Calls `, `toolCalls` and `tool_calls` are one key."""
+    return "".join(key.replace("_", " ").replace("-", " ").split()).casefold().strip("\ufeff")

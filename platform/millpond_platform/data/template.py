@@ -1,0 +1,147 @@
+"""Renders each reply and its prompt with a chat template, unedited, and checks that none is lost."""
+
+from collections.abc import Iterator
+from datetime import date
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateSyntaxError
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from millpond_platform.data.chat import Message, reasoning_of, split_think_block
+from millpond_platform.data.rows import BadRowError
+from millpond_platform.errors import ModelError
+
+Tools = list[dict[str, Any]] | None
+
+_MARK = "MillpondMark"
+_OTHER_TEMPLATE = "Give a template that does with --chat-template, or change the row."
+
+
+class Exchange(NamedTuple):
+    """What inference would send, and what the model should write after it."""
+
+    prompt: str
+    reply: str
+
+
+class ChatTemplate:
+    def __init__(self, source: str, variables: dict[str, Any], today: date | None) -> None:
+        self._source = source
+        self._variables = variables | ({"strftime_now": today.strftime} if today else {})
+        self._checked: set[tuple[Any, ...]] = set()
+
+    def sample(self) -> Exchange:
+        """A one-turn chat, cut where the reply's own words end."""
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
+        try:
+            before, mark, after = self.render(chat, None).partition(_MARK)
+        except BadRowError:
+            return Exchange("", "")  # it wants another kind of chat, which the rows may be
+        return Exchange(before, after if mark else "")
+
+    def render(self, messages: list[Message], tools: Tools, *, prompting: bool = False) -> str:
+        try:
+            [text], _ = render_jinja_template(
+                [messages],
+                tools=list(tools) if tools else None,
+                chat_template=self._source,
+                add_generation_prompt=prompting,
+                **self._variables,
+            )
+        except TemplateSyntaxError as error:
+            raise ModelError(
+                f"The chat template is not valid Jinja, at its line {error.lineno}: "
+                f"{error.message} Give a working one with --chat-template."
+            ) from None
+        except Exception as error:  # a template is a program, and may raise anything
+            raise BadRowError(
+                None,
+                f"is refused by the chat template ({str(error).rstrip('.')[:300]}). Change the "
+                "row, or give another template with --chat-template.",
+            ) from None
+        return str(text)
+
+    def exchange(self, messages: list[Message], tools: Tools) -> Exchange:
+        """The last message, as the reply to those before it."""
+        prompt = self.render(messages[:-1], tools, prompting=True)
+        whole = self.render(messages, tools)
+        if whole.startswith(prompt):
+            reply = whole[len(prompt) :]
+        else:
+            reply = self._reply_apart(messages, tools, prompt, whole)
+        self._check_prompt(messages[:-1], tools)
+        _check_reply(messages, reply)
+        return Exchange(prompt, reply)
+
+    def _reply_apart(self, messages: list[Message], tools: Tools, prompt: str, whole: str) -> str:
+        """Some templates write a prompt differently once it has been answered."""
+        if reasoning_of(messages[-1]):
+            raise BadRowError(
+                f"message {len(messages)}",
+                "has reasoning, but the template leaves it no place after the prompt. Turn "
+                "thinking on with --template-kwargs, or remove the reasoning.",
+            )
+        marked = self.render([*messages[:-1], {"role": "assistant", "content": _MARK}], tools)
+        head = commonprefix([marked.partition(_MARK)[0], whole])  # noqa: RUF071
+        if marked.startswith(prompt):
+            head = commonprefix([head, prompt])  # noqa: RUF071
+        # Space before the reply is the model's to write, unless the prompt already has it.
+        reply = whole[len(head if prompt[-1:].isspace() else head.rstrip()) :]
+        if prompt.rstrip().endswith("<think>") and "</think>" not in reply:
+            return f"\n</think>\n\n{reply}"
+        return reply
+
+    def _check_prompt(self, messages: list[Message], tools: Tools) -> None:
+        """Renders marks in place of the words, once for each pattern of turns."""
+        pattern = (
+            len(tools or ()),
+            *((m["role"], bool(m["content"]), len(m.get("tool_calls", ()))) for m in messages),
+        )
+        if pattern in self._checked:
+            return
+        marks: dict[str, tuple[str, str]] = {}
+
+        def mark(field: str, what: str) -> str:
+            text = f"{_MARK}{len(marks)}x"
+            marks[text] = field, what
+            return text
+
+        def renamed(item: dict[str, Any], field: str, what: str) -> dict[str, Any]:
+            return item | {"function": item["function"] | {"name": mark(field, what)}}
+
+        marked = [dict(message) for message in messages]
+        for number, message in enumerate(marked, 1):
+            field = f"message {number}"
+            if message["content"]:
+                message["content"] = mark(field, f"this {message['role']} text")
+            if calls := message.get("tool_calls"):
+                message["tool_calls"] = [renamed(call, field, "this tool call") for call in calls]
+        marked_tools = [renamed(tool, "tools", "the tool list") for tool in tools or ()]
+        rendered = self.render(marked, marked_tools, prompting=True)
+        for text, (field, what) in marks.items():
+            if text not in rendered:
+                raise _not_rendered(field, what)
+        self._checked.add(pattern)
+
+
+def _check_reply(messages: list[Message], reply: str) -> None:
+    for what, text in _parts(messages[-1]):
+        before, found, after = reply.partition(text.strip()) if text.strip() else (reply, " ", "")
+        if not found:
+            raise _not_rendered(f"message {len(messages)}", what)
+        if what == "this tool call":
+            reply = before + after  # so that two calls of one tool need its name twice
+
+
+def _parts(reply: Message) -> Iterator[tuple[str, str]]:
+    yield "this reasoning", reasoning_of(reply)
+    yield "all of this reply", split_think_block(reply["content"])[1]
+    for call in reply.get("tool_calls", ()):
+        yield "this tool call", call["function"]["name"]
+
+
+def _not_rendered(field: str, what: str) -> BadRowError:
+    return BadRowError(
+        field, f"would be lost: the chat template does not render {what}. {_OTHER_TEMPLATE}"
+    )

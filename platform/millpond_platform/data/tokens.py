@@ -1,0 +1,95 @@
+"""Token ids and masks, row by row, in Arrow. The trainer never tokenises."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from millpond_platform.runs.packing import Example
+
+FORMAT = "millpond.tokens.v1"
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """Flat arrays: a row is a run of examples, and an example a run of tokens."""
+
+    ids: NDArray[np.int32]
+    trained: NDArray[np.bool_]
+    example_starts: NDArray[np.int64]
+    row_starts: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[Example]]) -> "Tokens":
+        examples = [example for row in rows for example in row]
+        return cls(
+            np.concatenate([np.zeros(0, np.int32), *(example.tokens for example in examples)]),
+            np.concatenate([np.zeros(0, np.bool_), *(example.trained for example in examples)]),
+            np.cumsum([0, *(len(example.tokens) for example in examples)], dtype=np.int64),
+            np.cumsum([0, *map(len, rows)], dtype=np.int64),
+        )
+
+    @property
+    def rows(self) -> int:
+        return len(self.row_starts) - 1
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.example_starts)
+
+    @property
+    def longest_example(self) -> int:
+        return int(self.lengths.max(initial=0))
+
+    @cached_property
+    def sha256(self) -> str:
+        digest = hashlib.sha256(f"{FORMAT} {self.rows}".encode())
+        for array in (self.row_starts, self.example_starts, self.ids, self.trained):
+            digest.update(array.data)
+        return digest.hexdigest()
+
+    def examples_of(self, rows: Iterable[int]) -> list[Example]:
+        spans = (
+            slice(self.example_starts[example], self.example_starts[example + 1])
+            for row in rows
+            for example in range(self.row_starts[row], self.row_starts[row + 1])
+        )
+        return [Example(self.ids[span], self.trained[span]) for span in spans]
+
+    def take(self, rows: Iterable[int]) -> "Tokens":
+        return Tokens.of([self.examples_of([row]) for row in rows])
+
+    def to_arrow(self) -> memoryview:
+        def nested(values: NDArray[np.generic]) -> pa.Array:
+            examples = pa.LargeListArray.from_arrays(self.example_starts, values)
+            return pa.LargeListArray.from_arrays(self.row_starts, examples)
+
+        columns = {"tokenIds": nested(self.ids), "trained": nested(self.trained)}
+        batch = pa.record_batch(columns, metadata={"format": FORMAT})
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_file(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        return memoryview(sink.getvalue())
+
+    @classmethod
+    def from_arrow(cls, content: bytes, sha256: str) -> "Tokens":
+        """Raises ValueError unless these are the very tokens that had this hash."""
+        try:
+            batch = pa.ipc.open_file(content).get_batch(0)
+            batch.validate(full=True)
+            rows = batch["tokenIds"]
+            tokens = cls(
+                rows.values.values.to_numpy(),
+                batch["trained"].values.values.to_numpy(zero_copy_only=False),
+                rows.values.offsets.to_numpy(),
+                rows.offsets.to_numpy(),
+            )
+        except (pa.ArrowException, OSError, KeyError) as error:
+            raise ValueError(str(error)) from None
+        if tokens.sha256 != sha256:
+            raise ValueError("their hash has changed")
+        return tokens

@@ -1,0 +1,133 @@
+"""Reads one value of a row as text, as JSON or as a mapping, or says why it cannot be."""
+
+import json
+import math
+from collections.abc import Mapping
+from datetime import date, datetime, time
+from decimal import Decimal
+from typing import Any
+
+from millpond_platform.data.rows import DEEPEST_NESTING, BadRowError, plain_key
+
+
+class TypedFloat(float):
+    """A JSON number that remembers its spelling, so that an answer of 1.10 is not taught as 1.1."""
+
+    __slots__ = ("spelling",)
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
+JSON_DECODER = json.JSONDecoder(parse_float=TypedFloat)
+TOO_DEEP = f"is nested more than {DEEPEST_NESTING} levels deep, the limit. Flatten it."
+
+
+def as_text(value: Any, field: str) -> str:
+    match value:
+        case str():
+            return value
+        case None:
+            return ""
+        case BadRowError():
+            raise BadRowError(field, value.reason)
+        case TypedFloat():
+            return value.spelling
+        case int() | Decimal() if not isinstance(value, bool):
+            return str(value)
+        case float():
+            # pandas writes an empty cell as NaN, and the whole numbers beside it as floats.
+            return "" if math.isnan(value) else repr(value).removesuffix(".0")
+        case datetime() if value.time() == time():
+            return value.date().isoformat()
+        case date() | time():
+            return str(value)
+    raise BadRowError(field, f"is {describe(value)}, not text. Write it as a string.")
+
+
+def as_required_text(value: Any, field: str) -> str:
+    text = as_text(value, field)
+    if not text or text.isspace():
+        raise BadRowError(field, "is empty. Fill it in, or remove the row.")
+    return text
+
+
+def as_structure(value: Any, field: str) -> Any:
+    """A table's cell holds lists and objects as JSON text, and so do many JSON files."""
+    if is_blank(value):
+        return None
+    if not isinstance(value, str):
+        return value
+    try:
+        parsed = JSON_DECODER.decode(value)
+    except ValueError as error:
+        raise BadRowError(field, f"is not valid JSON ({error}). Correct it.") from None
+    except RecursionError:
+        raise BadRowError(field, TOO_DEEP) from None
+    if is_too_deep(parsed):
+        raise BadRowError(field, TOO_DEEP)
+    return parsed
+
+
+def as_list(value: Any, field: str) -> list[Any]:
+    parsed = as_structure(value, field)
+    if parsed is None:
+        return []
+    if not isinstance(parsed, list):
+        raise BadRowError(field, f"is {describe(parsed)}, not a list. Put its items in [ ].")
+    return parsed
+
+
+def as_fields(value: Any, field: str | None) -> dict[str, Any]:
+    """An object by its plain keys."""
+    if not isinstance(value, Mapping):
+        raise BadRowError(field, f"is {describe(value)}, not an object with keys.")
+    fields = {plain_key(key): item for key, item in value.items()}
+    if len(fields) < len(value):
+        twins = [key for key in value if value[key] != fields[plain_key(key)]]
+        if twins:
+            raise BadRowError(field, f"has the key {twins[0]!r} in two spellings. Remove one.")
+    return fields
+
+
+def as_json_data(value: Any, field: str) -> Any:
+    """Parquet can hold dates and bytes where a template needs JSON."""
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise BadRowError(field, f"cannot be written as JSON ({error}). Correct it.") from None
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(DEEPEST_NESTING):
+        level = [
+            item
+            for container in level
+            for item in (container.values() if type(container) is dict else container)
+            if type(item) is dict or type(item) is list
+        ]
+        if not level:
+            return False
+    return True
+
+
+def describe(value: Any) -> str:
+    match value:
+        case bool() | None:
+            return json.dumps(value)
+        case Mapping():
+            return "an object"
+        case list():
+            return "a list"
+        case str():
+            return "text"
+        case int() | float():
+            return "a number"
+    return f"of the type {type(value).__name__}"

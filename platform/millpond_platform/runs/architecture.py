@@ -1,0 +1,77 @@
+"""Reads any architecture's layers and sizes from its config, without its weights."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from millpond_platform.errors import ModelError
+from millpond_platform.runs.shape import Linear, ModelShape
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_LENGTH_DEPENDENT_ROPE = {"longrope", "dynamic"}
+
+
+def read_shape(name: str, folder: Path) -> ModelShape:
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except Exception as error:  # transformers raises many kinds over a config
+        raise ModelError(
+            f"transformers cannot load {name} as a causal language model without running the "
+            f"model's own code. Choose another model. ({str(error).splitlines()[0]})"
+        ) from None
+    text = config.get_text_config()
+    if _looks_ahead(model):
+        raise ModelError(f"{name} is not a causal language model. Choose a decoder-only model.")
+    if getattr(config, "quantization_config", None):
+        raise ModelError(f"{name} is quantised. Give --model its unquantised original.")
+
+    head = model.get_output_embeddings()
+    names = {layer: name for name, layer in model.named_modules()}
+    linears = [
+        _linear(names[layer], layer)
+        for layer in model.get_decoder().modules()
+        if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head
+    ]
+    return ModelShape(
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        layers=text.num_hidden_layers,
+        linears=tuple(linears),
+        head=_linear(names[head], head),
+        head_is_tied=head.weight is model.get_input_embeddings().weight,
+        longest_sequence=getattr(text, "max_position_embeddings", None),
+        forest_obstacle=_forest_obstacle(model, text),
+        fixed_rope_length=_fixed_rope_length(text),
+    )
+
+
+def _linear(name: str, layer: Any) -> Linear:
+    outputs, inputs = layer.weight.T.shape if isinstance(layer, Conv1D) else layer.weight.shape
+    return Linear(name, inputs, outputs)
+
+
+def _looks_ahead(model: Any) -> bool:
+    """Encoders such as BERT load as causal models too, and would see the answer."""
+    flags = [layer.is_causal for layer in model.modules() if hasattr(layer, "is_causal")]
+    return bool(model.config.is_encoder_decoder or (flags and not any(flags)))
+
+
+def _forest_obstacle(model: Any, text: Any) -> str | None:
+    kinds = set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS
+    convolves = any(isinstance(layer, torch.nn.Conv1d) for layer in model.get_decoder().modules())
+    if kinds or convolves:
+        return "its recurrent or convolutional layers would carry one example into the next"
+    if not model._supports_attention_backend:
+        return "it does not use transformers' attention interface"
+    return None
+
+
+def _fixed_rope_length(text: Any) -> int | None:
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in _LENGTH_DEPENDENT_ROPE:
+        return None
+    return int(rope.get("original_max_position_embeddings", text.max_position_embeddings))

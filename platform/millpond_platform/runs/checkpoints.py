@@ -1,0 +1,88 @@
+"""Checkpoint folders. One exists once its manifest, written last, verifies."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from millpond_platform.contracts.canonical import sha256
+from millpond_platform.contracts.common import Document
+from millpond_platform.runs.execution import Execution
+from millpond_platform.storage import Storage
+
+KEPT = 3
+_STATE = "state.safetensors"
+_MANIFEST = "manifest.json"
+
+
+class Manifest(Document):
+    format: Literal["millpond.checkpoint.v1"] = "millpond.checkpoint.v1"
+    step: int
+    plan_sha256: str
+    execution: Execution
+    files: dict[str, str]  # their SHA-256, by name
+
+
+class Checkpoint(NamedTuple):
+    manifest: Manifest
+    state: bytes
+
+
+class Checkpoints:
+    def __init__(self, storage: Storage, plan_sha256: str) -> None:
+        self._storage, self._plan_sha256 = storage, plan_sha256
+
+    def save(self, step: int, attempt: int, execution: Execution, state: bytes) -> str:
+        name = f"{_prefix(step)}attempt-{attempt:03}"
+        manifest = Manifest(
+            step=step,
+            plan_sha256=self._plan_sha256,
+            execution=execution,
+            files={_STATE: sha256(state)},
+        )
+        try:
+            self._storage.write(f"checkpoints/{name}/{_STATE}", state)
+            self._storage.write(f"checkpoints/{name}/{_MANIFEST}", manifest.to_json())
+        except OSError:
+            self._storage.remove_folder(f"checkpoints/{name}")
+            raise
+        self._prune(name)
+        return name
+
+    def latest(self, notify: Callable[[str], None]) -> Checkpoint | None:
+        for name in reversed(self._names()):
+            try:
+                return self._load(name)
+            except (OSError, ValueError) as error:
+                cause = "a file is missing" if isinstance(error, OSError) else "it is damaged"
+                notify(f"Passed over the checkpoint {name}: {cause}.")
+        return None
+
+    def _load(self, name: str) -> Checkpoint:
+        manifest = Manifest.model_validate_json(
+            self._storage.read(f"checkpoints/{name}/{_MANIFEST}")
+        )
+        state = self._storage.read(f"checkpoints/{name}/{_STATE}")
+        if (
+            manifest.files != {_STATE: sha256(state)}
+            or manifest.plan_sha256 != self._plan_sha256
+            or not name.startswith(_prefix(manifest.step))
+        ):
+            raise ValueError(name)
+        return Checkpoint(manifest, state)
+
+    def _names(self) -> list[str]:
+        return [name for name in self._storage.names_in("checkpoints") if name.startswith("step-")]
+
+    def _prune(self, newest: str) -> None:
+        """Any that sorts after the newest was passed over, so it goes too."""
+        names = self._names()
+        whole = [
+            name
+            for name in names
+            if name <= newest and self._storage.exists(f"checkpoints/{name}/{_MANIFEST}")
+        ]
+        for name in set(names) - set(whole[-KEPT:]):
+            self._storage.remove_folder(f"checkpoints/{name}")
+
+
+def _prefix(step: int) -> str:
+    return f"step-{step:07}-"

@@ -1,0 +1,122 @@
+"""What a worker tells the world, as numbered files that are written once."""
+
+import time
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from millpond_platform.contracts.common import Document
+from millpond_platform.runs.execution import Execution
+from millpond_platform.storage import Storage
+
+# Quick steps share a file, so that a bucket is not written to many times a second.
+_SECONDS_BETWEEN_FILES = 0.5
+
+
+class Placed(Document):
+    """The workers have their devices. The run's time limit counts from here."""
+
+    type: Literal["placed"] = "placed"
+
+
+class Note(Document):
+    type: Literal["note"] = "note"
+    text: str
+
+
+class Started(Document):
+    """Whatever earlier attempts did after `from_step` is about to be done again."""
+
+    type: Literal["started"] = "started"
+    from_step: int
+    execution: Execution
+    base_weight_bytes: int  # held by the first worker
+
+
+class Stepped(Document):
+    type: Literal["step"] = "step"
+    step: int
+    loss: float
+    gradient_norm: float
+    learning_rate: float
+    tokens: int  # before sharing
+    seconds: float
+    peak_memory_bytes: int  # on its device, of the worker that has used most
+
+
+class Evaluated(Document):
+    type: Literal["evaluated"] = "evaluated"
+    step: int
+    loss: float
+    seconds: float
+
+
+class Reply(Document):
+    prompt: str
+    expected: str
+    generated: str
+
+
+class Sampled(Document):
+    type: Literal["sampled"] = "sampled"
+    step: int
+    replies: tuple[Reply, ...]
+
+
+class Checkpointed(Document):
+    type: Literal["checkpoint"] = "checkpoint"
+    step: int
+    name: str
+
+
+class Published(Document):
+    type: Literal["published"] = "published"
+    step: int
+    adapter_sha256: str
+    loss: float | None
+    out_of_time: bool
+
+
+Event = Placed | Note | Started | Stepped | Evaluated | Sampled | Checkpointed | Published
+_EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
+
+
+class EventWriter:
+    def __init__(self, storage: Storage, attempt: int, *, silent: bool = False) -> None:
+        """Only the first worker speaks for the run; the others are silent."""
+        self._storage, self._attempt, self._silent = storage, attempt, silent
+        self._waiting: list[Event] = []
+        self._files = 0
+        self._written_at = 0.0
+
+    def emit(self, event: Event) -> None:
+        if self._silent:
+            return
+        self._waiting.append(event)
+        recent = time.monotonic() - self._written_at < _SECONDS_BETWEEN_FILES
+        if not (recent and isinstance(event, Stepped)):
+            self.flush()
+
+    def flush(self) -> None:
+        if self._waiting:
+            lines = "".join(f"{event.model_dump_json()}\n" for event in self._waiting)
+            self._storage.write(_file_name(self._attempt, self._files + 1), lines.encode())
+            self._files += 1
+            self._waiting, self._written_at = [], time.monotonic()
+
+
+class EventReader:
+    def __init__(self, storage: Storage, attempt: int) -> None:
+        self._storage, self._attempt = storage, attempt
+        self._files = 0
+
+    def read_new(self) -> Iterator[Event]:
+        while self._storage.exists(name := _file_name(self._attempt, self._files + 1)):
+            lines = self._storage.read(name).splitlines()
+            self._files += 1
+            yield from map(_EVENT.validate_json, lines)
+
+
+def _file_name(attempt: int, number: int) -> str:
+    return f"attempts/{attempt}/events/{number:06}.jsonl"

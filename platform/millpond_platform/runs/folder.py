@@ -1,0 +1,215 @@
+"""The run folder: the only channel between whoever starts a run and the workers that train it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import pyarrow as pa
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from millpond_platform.contracts.canonical import sha256
+from millpond_platform.contracts.common import Document
+from millpond_platform.contracts.recipe import Extension, ResourceLimits
+from millpond_platform.data.tokens import Tokens
+from millpond_platform.errors import FolderError, MillpondError
+from millpond_platform.runs.checkpoints import Checkpoints
+from millpond_platform.runs.events import EventReader
+from millpond_platform.runs.execution import Execution
+from millpond_platform.runs.plan import Plan, TokenCounts
+from millpond_platform.runs.result import History, Result
+from millpond_platform.storage import Storage
+
+_RUN, _RESULT, _METRICS = "run.json", "result.json", "metrics.jsonl"
+_TRAIN, _HELD_OUT = "tokens/train.arrow", "tokens/held-out.arrow"
+_TEMPLATE = "tokens/chat_template.jinja"
+_OWN_NAMES = (_RUN, _RESULT, _METRICS, "adapter", "checkpoints", "attempts", "tokens", "stop")
+_RAY_WORKING_DIRECTORY = "/runtime_resources/working_dir_files/"
+
+_Stored = TypeVar("_Stored", bound=Document)
+
+
+class Placement(Document):
+    resource: Literal["CPU", "GPU"]  # what each worker takes one of, from Ray
+
+
+class Run(Document):
+    """`run.json`. The plan never changes; the rest is written anew for each attempt."""
+
+    format: Literal["millpond.run.v1"] = "millpond.run.v1"
+    plan: Plan
+    limits: ResourceLimits
+    settings: Extension
+    execution: Execution
+    placement: Placement
+
+
+class RunFolder:
+    def __init__(self, location: str) -> None:
+        try:
+            self.storage = Storage.at(location)
+        except (pa.ArrowException, OSError, ValueError, RuntimeError) as error:
+            raise FolderError(
+                f"{location} cannot be a run folder ({error}). Give a path, s3:// or gs://."
+            ) from None
+
+    def __str__(self) -> str:
+        return self.storage.location
+
+    def check_is_free(self) -> None:
+        if _RAY_WORKING_DIRECTORY in f"{self.storage.root}/":
+            raise FolderError(
+                f"{self} lies in the Ray job's temporary working directory, which Ray deletes when "
+                "the job ends. Give --out an absolute path that every node shares, or a bucket."
+            )
+        if path := self.storage.local_path:
+            nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
+            if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+                raise FolderError(f"{nearest} is not a folder that you can write in. Change --out.")
+        with self._explaining_storage_faults():
+            taken = [name for name in _OWN_NAMES if self.storage.exists(name)]
+        if _RUN in taken:
+            raise FolderError(
+                f"{self} already holds a run. Go on with it by `millpond resume {self}`, or give "
+                "--out a new folder."
+            )
+        if taken:
+            raise FolderError(
+                f"{self} already holds {taken[0]}, which a run would overwrite. Give --out a new "
+                "folder."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps a second command out. The lock ends with its process; a bucket has none."""
+        if not (path := self.storage.local_path):
+            yield
+            return
+        lock = FileLock(path / ".lock", blocking=False)
+        with self._explaining_storage_faults():
+            try:
+                lock.acquire()
+            except Timeout:
+                raise FolderError(f"{self} is being trained now. Wait, or stop that run.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def create(self, run: Run, train: Tokens, held_out: Tokens, template: str) -> None:
+        self.check_is_free()
+        with self._explaining_storage_faults():
+            try:
+                self.storage.write(_TRAIN, train.to_arrow())
+                self.storage.write(_HELD_OUT, held_out.to_arrow())
+                self.storage.write(_TEMPLATE, template.encode())
+                self.storage.write(_RUN, run.to_json())
+            except BaseException:
+                self.storage.remove_folder("tokens")  # or the same command could not be run again
+                raise
+
+    def begin_attempt(self, run: Run) -> int:
+        attempt = max(self._attempts(), default=0) + 1
+        with self._explaining_storage_faults():
+            self.storage.write(_RUN, run.to_json())
+            self.storage.write(f"attempts/{attempt}/{_RUN}", run.to_json())
+            self.storage.remove(_RESULT)
+        return attempt
+
+    def end_attempt(self, plan: Plan, error: MillpondError | None) -> Result:
+        history = self.history()
+        result = history.result(plan, error)
+        self.storage.write(_METRICS, history.metrics())
+        self.storage.write(_RESULT, result.to_json())
+        return result
+
+    def run(self) -> Run:
+        if run := self._read(_RUN, Run):
+            return run
+        raise FolderError(
+            f"{self} holds no run: there is no {_RUN}. Give the --out of a `millpond train`. On a "
+            "cluster, every node must see that folder."
+        )
+
+    def result(self) -> Result | None:
+        return self._read(_RESULT, Result)
+
+    def train_tokens(self, plan: Plan) -> Tokens:
+        return self._tokens(_TRAIN, plan.train)
+
+    def held_out_tokens(self, plan: Plan) -> Tokens:
+        return self._tokens(_HELD_OUT, plan.held_out)
+
+    def template(self, plan: Plan) -> str:
+        source = self.storage.read(_TEMPLATE) if self.storage.exists(_TEMPLATE) else None
+        if source is None or sha256(source) != plan.base_model.chat_template_hash:
+            raise self._damaged(_TEMPLATE, "it is not the plan's")
+        return source.decode()
+
+    def verify(self, plan: Plan) -> None:
+        """Raises now what a worker would raise later."""
+        self.train_tokens(plan)
+        self.held_out_tokens(plan)
+        self.template(plan)
+        self.history()
+
+    def checkpoints(self, plan: Plan) -> Checkpoints:
+        return Checkpoints(self.storage, plan.sha256)
+
+    def history(self) -> History:
+        readers = (EventReader(self.storage, attempt) for attempt in self._attempts())
+        try:
+            return History(event for reader in readers for event in reader.read_new())
+        except ValidationError as error:
+            raise self._damaged("attempts", error.errors()[0]["msg"]) from None
+
+    def interrupt(self, attempt: int) -> None:
+        self.storage.write(f"attempts/{attempt}/interrupt", b"")
+
+    def is_interrupted(self, attempt: int) -> bool:
+        return self.storage.exists(f"attempts/{attempt}/interrupt")
+
+    def is_told_to_stop(self) -> bool:
+        return self.storage.exists("stop")
+
+    def publish(self, adapter: Path) -> None:
+        # The weights go last, so that a folder which has them has everything.
+        for file in sorted(adapter.iterdir(), key=lambda file: file.suffix == ".safetensors"):
+            self.storage.write(f"adapter/{file.name}", file.read_bytes())
+
+    def _attempts(self) -> list[int]:
+        return sorted(int(name) for name in self.storage.names_in("attempts") if name.isdecimal())
+
+    def _read(self, name: str, kind: type[_Stored]) -> _Stored | None:
+        with self._explaining_storage_faults():
+            if not self.storage.exists(name):
+                return None
+            content = self.storage.read(name)
+        try:
+            return kind.model_validate_json(content)
+        except ValidationError as error:
+            fault = error.errors()[0]
+        if fault["loc"][-1:] == ("format",):
+            raise FolderError(f"{self}/{name} is from a newer Millpond. Upgrade this one.")
+        raise self._damaged(name, f"{'.'.join(map(str, fault['loc']))} {fault['msg']}".strip())
+
+    def _tokens(self, name: str, counts: TokenCounts) -> Tokens:
+        try:
+            return Tokens.from_arrow(self.storage.read(name), counts.sha256)
+        except (OSError, ValueError) as error:
+            raise self._damaged(name, str(error)) from None
+
+    def _damaged(self, name: str, cause: str) -> FolderError:
+        return FolderError(f"{self}/{name} is damaged ({cause}). Restore it, or start a new run.")
+
+    @contextmanager
+    def _explaining_storage_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise FolderError(
+                f"Cannot use {self}: {error.strerror or error}. Put that right, or choose another "
+                "folder."
+            ) from None

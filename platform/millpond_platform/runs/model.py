@@ -1,0 +1,151 @@
+"""Finds a base model's files, on the Hub or in a folder, and pins their versions."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from millpond_platform.contracts.canonical import canonical_hash
+from millpond_platform.contracts.recipe import BaseModelPin
+from millpond_platform.errors import ModelError
+
+_SINGLE_WEIGHTS = "model.safetensors"
+_WEIGHTS_INDEX = "model.safetensors.index.json"
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "spiece.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "chat_template.jinja",
+)
+_DESCRIPTION_FILES = (
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    _WEIGHTS_INDEX,
+    *_TOKENIZER_FILES,
+)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model's config and tokenizer on this machine. Its weights come only when asked for."""
+
+    id: str
+    folder: Path
+    commit: str | None  # None for a model in a folder
+
+    def revision(self) -> str:
+        return self.commit or _hash_files([self.folder / "config.json", *self.fetch_weights()])
+
+    def tokenizer_revision(self) -> str:
+        return self.commit or _hash_files(self.folder / name for name in _TOKENIZER_FILES)
+
+    def fetch_weights(self) -> list[Path]:
+        index = self.folder / _WEIGHTS_INDEX
+        names = _shard_names(index) if index.exists() else [_SINGLE_WEIGHTS]
+        if self.commit:
+            _download(self.id, self.commit, names)
+        paths = [self.folder / name for name in names]
+        for path in paths:
+            if not path.exists():
+                offline = " in the cache, and HF_HUB_OFFLINE is set" * _offline(self.commit)
+                raise ModelError(
+                    f"{self.id} has no {path.name}{offline}. Millpond loads only safetensors "
+                    "weights, never pickled ones: convert them, or choose another model."
+                )
+        return paths
+
+
+def find_model(name: str, revision: str | None = None) -> ModelFiles:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        files = ModelFiles(str(folder.resolve()), folder.resolve(), None)
+    else:
+        snapshot = _download(name, revision, list(_DESCRIPTION_FILES))
+        files = ModelFiles(name, snapshot, snapshot.name)
+    if (files.folder / "adapter_config.json").exists():
+        raise ModelError(f"{name} is an adapter. Give --model the base model that it was made for.")
+    if not (files.folder / "config.json").exists():
+        raise ModelError(f"{name} has no config.json. Give --model a transformers model.")
+    return files
+
+
+def find_tokenizer(model: ModelFiles, revision: str | None) -> ModelFiles:
+    return model if revision in (None, model.commit) else find_model(model.id, revision)
+
+
+def find_pinned(pin: BaseModelPin) -> tuple[ModelFiles, ModelFiles]:
+    """A plan's model, with its weights, and its tokenizer: both as they were when it was made."""
+    model = find_model(pin.id, pin.revision)
+    model.fetch_weights()
+    tokenizer = find_tokenizer(model, pin.tokenizer_revision)
+    verify_revision(pin.id, "revision", pin.revision, model.revision())
+    verify_revision(
+        pin.id, "tokenizerRevision", pin.tokenizer_revision, tokenizer.tokenizer_revision()
+    )
+    return model, tokenizer
+
+
+def verify_revision(name: str, field: str, pinned: str, actual: str) -> None:
+    """The Hub checks its own revisions. A folder's is a hash, and any other text is a label."""
+    if re.fullmatch("[0-9a-f]{64}", pinned) and pinned != actual:
+        raise ModelError(
+            f"The files in {name} have changed: {field} is pinned to {pinned}, but they hash to "
+            f"{actual}. Put the pinned files back, or start a new run."
+        )
+
+
+def _download(name: str, revision: str | None, files: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+    except HFValidationError:
+        fault = "is neither a folder nor a Hugging Face model name. Check the path"
+    except GatedRepoError:
+        fault = "is gated. Accept its licence on huggingface.co, then run `hf auth login`"
+    except RevisionNotFoundError:
+        fault = f"has no revision {revision!r}. Correct baseModel in the recipe"
+    except RepositoryNotFoundError:
+        fault = "is neither a folder nor on the Hub. Check the name; a private one needs HF_TOKEN"
+    except OSError as error:
+        at = f" at revision {revision!r}" if revision else ""
+        cause = "HF_HUB_OFFLINE is set" if _offline(name) else str(error).splitlines()[0]
+        fault = (
+            f"is not a folder, is not in the cache{at}, and could not be fetched from the Hub "
+            f"({cause.rstrip('.')}). Check the name"
+        )
+    raise ModelError(f"The model {name!r} {fault}.")
+
+
+def _offline(hub_name: str | None) -> bool:
+    return bool(hub_name) and constants.HF_HUB_OFFLINE
+
+
+def _shard_names(index: Path) -> list[str]:
+    try:
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError) as error:
+        raise ModelError(f"{index} is damaged ({error}). Fetch or save the model again.") from None
+
+
+def _hash_files(paths: Iterable[Path]) -> str:
+    hashes = {}
+    for path in filter(Path.exists, paths):
+        with path.open("rb") as file:
+            hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return canonical_hash(hashes)

@@ -1,0 +1,206 @@
+"""From what the user asked for to tokens and a plan. All that can be refused early is, here."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from millpond_platform.contracts.recipe import BaseModelPin, SftRecipe
+from millpond_platform.data.dataset import Dataset, tokenise
+from millpond_platform.data.readers.files import ReadOptions
+from millpond_platform.data.request import DataRequest
+from millpond_platform.data.rows import Problem
+from millpond_platform.data.selection import Ranking, split_off
+from millpond_platform.data.source import Source, open_source
+from millpond_platform.data.tokenizer import ChatTokenizer, chat_tokenizer
+from millpond_platform.data.tokens import Tokens
+from millpond_platform.errors import DataError, ModelError
+from millpond_platform.observer import Observer
+from millpond_platform.runs.architecture import read_shape
+from millpond_platform.runs.model import ModelFiles, find_model, find_tokenizer, verify_revision
+from millpond_platform.runs.plan import Plan, TokenCounts
+from millpond_platform.runs.request import DEFAULT_LENGTH, UNPINNED
+from millpond_platform.runs.shape import ModelShape
+from millpond_platform.settings import Settings
+from millpond_platform.storage import Storage
+
+_MOST_HELD_OUT_ROWS = 10_000
+_PROBLEMS_IN_A_MESSAGE = 10
+
+
+@dataclass(frozen=True)
+class Checked:
+    """The data as tokens, bad rows and all, before any held-out split."""
+
+    recipe: SftRecipe  # with its length and targets fitted to the model
+    model: ModelFiles
+    shape: ModelShape
+    tokenizer: ChatTokenizer
+    train: Dataset
+    held_out: Dataset | None
+
+    @property
+    def datasets(self) -> list[Dataset]:
+        return [self.train, self.held_out] if self.held_out else [self.train]
+
+    @property
+    def bad_rows(self) -> int:
+        return sum(dataset.bad_rows for dataset in self.datasets)
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [problem for dataset in self.datasets for problem in dataset.problems]
+
+    @property
+    def overlap(self) -> int:
+        """How many held-out rows are training rows too."""
+        trained = {row.digest for row in self.train.rows}
+        return sum(row.digest in trained for row in self.held_out.rows) if self.held_out else 0
+
+
+@dataclass(frozen=True)
+class Prepared:
+    plan: Plan
+    train: Tokens
+    held_out: Tokens
+    template: str
+
+
+def check(recipe: SftRecipe, data: DataRequest, settings: Settings, observer: Observer) -> Checked:
+    pin = recipe.base_model
+    model = find_model(pin.id, _pinned(pin.revision))
+    shape = read_shape(model.id, model.folder)
+    recipe = _fitted(recipe, shape, observer)
+    tokenizer_files = find_tokenizer(model, _pinned(pin.tokenizer_revision))
+
+    options = ReadOptions(data.columns, data.encoding, settings.max_data_bytes)
+    with ExitStack() as stack:
+
+        def read(paths: Sequence[Path], split: str, most: int) -> Source:
+            seed = recipe.dataset.selection_seed
+            source = open_source(
+                paths, options, seed=seed, split=split, most=most, observer=observer
+            )
+            return stack.enter_context(source)
+
+        sources = [read(data.train, recipe.dataset.train_split, recipe.dataset.max_examples)]
+        if data.held_out:
+            sources += [read(data.held_out, recipe.dataset.validation_split, _MOST_HELD_OUT_ROWS)]
+        tokenizer = chat_tokenizer(
+            tokenizer_files,
+            model,
+            data.template_file,
+            recipe.millpond.template_kwargs,
+            has_reasoning=any(source.has_reasoning for source in sources),
+        )
+        _verify_tokenizer(pin, tokenizer, replaced_template=data.template_file is not None)
+        cache = Storage.at(settings.cache("tokens"))
+        train, *held_out = (
+            tokenise(source, tokenizer, recipe.dataset, cache, observer) for source in sources
+        )
+    checked = Checked(recipe, model, shape, tokenizer, train, next(iter(held_out), None))
+    if any(part.tokens.ids.max(initial=0) >= shape.head.outputs for part in checked.datasets):
+        raise ModelError(
+            f"The tokenizer of {model.id} makes tokens that the model has no embedding for. Use "
+            "the tokenizer that the model was made with."
+        )
+    return checked
+
+
+def refusal(checked: Checked, *, skip_bad_rows: bool) -> str | None:
+    """Why the data cannot be trained as it is."""
+    bad_rows = checked.bad_rows
+    if not checked.train.rows:
+        return "No row can be trained, so there is nothing to learn."
+    if checked.held_out and not checked.held_out.rows:
+        return "No row of --eval can be used. Correct them, or leave --eval out."
+    if bad_rows and not skip_bad_rows:
+        rows = "1 row is" if bad_rows == 1 else f"{bad_rows:,} rows are"
+        return f"{rows} bad. Correct them, or leave them out with --skip-bad-rows."
+    return None
+
+
+def make_plan(checked: Checked, *, skip_bad_rows: bool, observer: Observer) -> Prepared:
+    problems = checked.problems
+    if reason := refusal(checked, skip_bad_rows=skip_bad_rows):
+        listed = "".join(f"\n  {problem}" for problem in problems[:_PROBLEMS_IN_A_MESSAGE])
+        more = "\n  `millpond check` lists more." * (len(problems) > _PROBLEMS_IN_A_MESSAGE)
+        raise DataError(reason + listed + more)
+    _note_losses(checked, observer)
+
+    recipe, tokenizer = checked.recipe, checked.tokenizer
+    revision = checked.model.revision()
+    verify_revision(checked.model.id, "revision", recipe.base_model.revision, revision)
+    train, held_out = _split(checked)
+    if not held_out.rows:
+        observer.note("All rows are the same, so none is held out. Give --eval to measure the run.")
+    plan = Plan(
+        base_model=BaseModelPin.model_validate(
+            {
+                "id": checked.model.id,
+                "revision": revision,
+                "tokenizerRevision": tokenizer.revision,
+                "chatTemplateHash": tokenizer.template_hash,
+            }
+        ),
+        template_kwargs=tokenizer.variables,
+        template_date=tokenizer.today,
+        stop_token_ids=tokenizer.stop_ids(),
+        dataset=recipe.dataset,
+        train=TokenCounts.of(train),
+        held_out=TokenCounts.of(held_out),
+        lora=recipe.lora,
+        optimizer=recipe.optimizer,
+    )
+    return Prepared(plan, train, held_out, tokenizer.source)
+
+
+def _pinned(value: str) -> str | None:
+    return None if value == UNPINNED else value
+
+
+def _fitted(recipe: SftRecipe, shape: ModelShape, observer: Observer) -> SftRecipe:
+    asked = recipe.dataset.max_sequence_length
+    length = min(asked, shape.longest_sequence or asked)
+    if length < asked != DEFAULT_LENGTH:
+        observer.note(f"The model reads at most {length:,} tokens, so that is the length limit.")
+    targets = shape.resolve_targets(recipe.lora.target_modules)
+    return recipe.model_copy(
+        update={
+            "dataset": recipe.dataset.model_copy(update={"max_sequence_length": length}),
+            "lora": recipe.lora.model_copy(update={"target_modules": targets}),
+        }
+    )
+
+
+def _verify_tokenizer(pin: BaseModelPin, tokenizer: ChatTokenizer, replaced_template: bool) -> None:
+    verify_revision(pin.id, "tokenizerRevision", pin.tokenizer_revision, tokenizer.revision)
+    pinned = None if replaced_template else _pinned(pin.chat_template_hash)
+    if pinned and not tokenizer.template_hash.startswith(pinned.lower()):
+        raise ModelError(
+            f"The recipe's baseModel.chatTemplateHash is {pinned}, but the template of {pin.id} "
+            f"hashes to {tokenizer.template_hash}. Correct the recipe, or give the template that "
+            "it means with --chat-template."
+        )
+
+
+def _note_losses(checked: Checked, observer: Observer) -> None:
+    if dropped := checked.bad_rows:
+        observer.note(f"Dropped {dropped:,} bad {'row' if dropped == 1 else 'rows'}.")
+    if trimmed := sum(dataset.trimmed for dataset in checked.datasets):
+        limit = checked.recipe.dataset.max_sequence_length
+        observer.note(f"Trimmed the prompt in {trimmed:,} of the rows to fit {limit:,} tokens.")
+    if overlap := checked.overlap:
+        observer.note(
+            f"Training and held-out rows overlap in {overlap:,}, which flatters the held-out loss."
+        )
+
+
+def _split(checked: Checked) -> tuple[Tokens, Tokens]:
+    whole, settings = checked.train, checked.recipe.dataset
+    if checked.held_out:
+        return whole.tokens, checked.held_out.tokens
+    ranking = Ranking(whole.dataset_hash, settings.selection_seed, settings.validation_split)
+    held = split_off(ranking, [row.id for row in whole.rows], [row.digest for row in whole.rows])
+    kept = (row for row in range(len(whole.rows)) if row not in held)
+    return whole.tokens.take(kept), whole.tokens.take(sorted(held))

@@ -1,0 +1,98 @@
+"""What `millpond check` says of the data, before any held-out split."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from millpond_platform.contracts.common import Document
+from millpond_platform.data.dataset import Dataset
+from millpond_platform.errors import DataError
+from millpond_platform.runs.prepare import Checked, refusal
+from millpond_platform.runs.result import Failure
+
+
+class LengthBand(Document):
+    up_to: int
+    examples: int
+
+
+class Summary(Document):
+    shapes: list[str]
+    rows_read: int
+    rows: int
+    examples: int
+    tokens: int
+    trained_tokens: int
+    trimmed_rows: int
+    duplicate_rows: int
+    lengths: list[LengthBand]
+
+
+class BadRow(Document):
+    file: str
+    line: int
+    field: str | None
+    message: str
+
+
+class Shown(Document):
+    file: str
+    line: int
+    token_ids: list[int]
+    trained: list[Literal[0, 1]]
+
+
+class Report(Summary):
+    held_out: Summary | None
+    overlap: int
+    template_kwargs: dict[str, Any]
+    bad_rows: int
+    problems: list[BadRow]
+    shown: list[Shown]
+    error: Failure | None
+
+
+def report(checked: Checked, *, show: int, skip_bad_rows: bool) -> Report:
+    reason = refusal(checked, skip_bad_rows=skip_bad_rows)
+    return Report(
+        **dict(_summary(checked.train)),
+        held_out=_summary(checked.held_out) if checked.held_out else None,
+        overlap=checked.overlap,
+        template_kwargs=checked.tokenizer.variables,
+        bad_rows=checked.bad_rows,
+        problems=[
+            BadRow(file=bad.place.file, line=bad.place.line, field=bad.field, message=bad.message)
+            for bad in checked.problems
+        ],
+        shown=[
+            Shown(
+                file=row.place.file,
+                line=row.place.line,
+                token_ids=example.tokens.tolist(),
+                trained=example.trained.astype(int).tolist(),
+            )
+            for index, row in enumerate(checked.train.rows[:show])
+            for example in checked.train.tokens.examples_of([index])
+        ],
+        error=Failure.of(DataError(reason)) if reason else None,
+    )
+
+
+def _summary(dataset: Dataset) -> Summary:
+    tokens = dataset.tokens
+    by_power = np.bincount(np.ceil(np.log2(tokens.lengths)).astype(int))
+    shortest = int(np.argmax(by_power > 0)) if len(by_power) else 0
+    return Summary(
+        shapes=dataset.shapes,
+        rows_read=dataset.rows_read,
+        rows=tokens.rows,
+        examples=len(tokens.lengths),
+        tokens=len(tokens.ids),
+        trained_tokens=int(tokens.trained.sum()),
+        trimmed_rows=dataset.trimmed,
+        duplicate_rows=tokens.rows - len({row.digest for row in dataset.rows}),
+        lengths=[
+            LengthBand(up_to=2**power, examples=count)
+            for power, count in enumerate(by_power[shortest:].tolist(), shortest)
+        ],
+    )

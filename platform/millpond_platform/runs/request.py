@@ -1,0 +1,164 @@
+"""Turns a recipe file, flags and defaults into one valid recipe."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML, YAMLError
+
+from millpond_platform.contracts.common import LARGEST_INTEGER
+from millpond_platform.contracts.recipe import MOST_EXAMPLES, MOST_STEPS, MOST_THREADS, SftRecipe
+from millpond_platform.errors import RecipeError
+from millpond_platform.runs.shape import ALL_LINEAR
+
+UNPINNED = "unpinned"
+DEFAULT_LENGTH = 8_192
+_LARGEST_RECIPE_BYTES = 1 << 20
+
+_NO_PINS = {"revision": UNPINNED, "tokenizerRevision": UNPINNED, "chatTemplateHash": UNPINNED}
+_DEFAULTS: dict[str, Any] = {
+    "schemaVersion": "openpond.sftRecipe.v1",
+    "method": "sft",
+    "parameterization": "lora",
+    "baseModel": _NO_PINS,
+    "dataset": {
+        "trainSplit": "train",
+        "validationSplit": "validation",
+        "completionOnly": True,
+        "maxSequenceLength": DEFAULT_LENGTH,
+    },
+    "lora": {"rank": 16, "dropout": 0, "targetModules": [ALL_LINEAR]},
+    "optimizer": {
+        "learningRate": 2e-4,
+        "epochs": 3,
+        "maxSteps": MOST_STEPS,
+        "batchSize": 8,
+        "gradientAccumulationSteps": 1,
+        "seed": 17,
+    },
+    "resourceLimits": {
+        "cpuThreads": MOST_THREADS,
+        "memoryBytes": LARGEST_INTEGER,
+        "wallTimeMs": LARGEST_INTEGER,
+    },
+    "millpond": {},
+}
+
+FLAG_FIELDS = {
+    "model": ("baseModel", "id"),
+    "max_length": ("dataset", "maxSequenceLength"),
+    "max_examples": ("dataset", "maxExamples"),
+    "rank": ("lora", "rank"),
+    "alpha": ("lora", "alpha"),
+    "dropout": ("lora", "dropout"),
+    "target_modules": ("lora", "targetModules"),
+    "lr": ("optimizer", "learningRate"),
+    "epochs": ("optimizer", "epochs"),
+    "max_steps": ("optimizer", "maxSteps"),
+    "batch_size": ("optimizer", "batchSize"),
+    "grad_accum": ("optimizer", "gradientAccumulationSteps"),
+    "seed": ("optimizer", "seed"),
+    "workers": ("millpond", "workers"),
+    "zero": ("millpond", "zero"),
+    "precision": ("millpond", "precision"),
+    "checkpoint_every": ("millpond", "checkpointEvery"),
+    "samples": ("millpond", "samples"),
+    "reference": ("millpond", "reference"),
+    "template_kwargs": ("millpond", "templateKwargs"),
+}
+
+
+@dataclass(frozen=True)
+class _Sources:
+    """Where each value came from, so that a message can point there."""
+
+    file: Path | None
+    flags: Mapping[tuple[str, str], str]
+
+    def explain(self, fault: ErrorDetails) -> str:
+        field = ".".join(map(str, fault["loc"]))
+        if field == "baseModel.id" and fault["type"] == "missing":
+            return "No model was named. Give --model a Hugging Face name or a folder."
+        flag = next((name for at, name in self.flags.items() if at == fault["loc"][:2]), None)
+        place = f"--{flag.replace('_', '-')} ({field})" if flag else f"{self.file}: {field}"
+        rule = fault["msg"].removeprefix("Input ").removeprefix("Value ")
+        return f"{place} is {str(fault['input'])[:80]!r}: {rule[0].lower()}{rule[1:]}."
+
+
+def build_recipe(
+    file: Path | None, flags: Mapping[str, Any], notify: Callable[[str], None]
+) -> SftRecipe:
+    """A flag overrides the file, and the file overrides the defaults."""
+    given = _read(file) if file else {"dataset": {"maxExamples": MOST_EXAMPLES}}
+    for key in _unknown_keys(given, SftRecipe, file):
+        notify(f"{file}: ignored the unknown key {key}.")
+    merged = _DEFAULTS | given
+    for section, defaults in _DEFAULTS.items():
+        if isinstance(defaults, dict):
+            if not isinstance(merged[section], dict):
+                raise RecipeError(f"{file}: {section} must be a mapping of keys to values.")
+            merged[section] = defaults | merged[section]
+
+    flags = {flag: value for flag, value in flags.items() if value is not None}
+    if flags.get("model", merged["baseModel"].get("id")) != merged["baseModel"].get("id"):
+        merged["baseModel"] |= _NO_PINS  # the file's pins belong to the file's model
+    for flag, value in flags.items():
+        section, field = FLAG_FIELDS[flag]
+        merged[section][field] = value
+
+    has_alpha = "alpha" in merged["lora"]
+    merged["lora"].setdefault("alpha", 1)
+    try:
+        recipe = SftRecipe.model_validate(merged)
+    except ValidationError as error:
+        sources = _Sources(file, {FLAG_FIELDS[flag]: flag for flag in flags})
+        raise RecipeError(sources.explain(error.errors()[0])) from None
+    if has_alpha:
+        return recipe
+    lora = recipe.lora.model_copy(update={"alpha": 2.0 * recipe.lora.rank})
+    return recipe.model_copy(update={"lora": lora})
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        with file.open(encoding="utf-8-sig") as stream:
+            text = stream.read(_LARGEST_RECIPE_BYTES + 1)
+        if len(text) > _LARGEST_RECIPE_BYTES:
+            raise RecipeError(f"{file} is over 1 MiB, so it is no recipe. Is it your data file?")
+        is_json = file.suffix.lower() == ".json"
+        document = json.loads(text) if is_json else YAML(typ="safe", pure=True).load(text)
+    except OSError as error:
+        raise RecipeError(f"Cannot read the recipe {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise RecipeError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, YAMLError, RecursionError) as error:
+        raise RecipeError(f"{file} is not valid JSON or YAML: {error}") from None
+    if not isinstance(document, dict):
+        raise RecipeError(f"{file} holds no recipe: it needs keys such as lora and optimizer.")
+    return document
+
+
+def _unknown_keys(
+    given: dict[Any, Any], model: type[BaseModel], file: Path | None, prefix: str = ""
+) -> Iterator[str]:
+    """The protocol ignores unknown keys, but a misspelt one would train with a default instead."""
+    fields = {str(field.alias): field.annotation for field in model.model_fields.values()}
+    absent = {name.lower(): name for name in fields if name not in given}
+    for key, value in given.items():
+        if key not in fields:
+            for meant in get_close_matches(str(key).lower(), absent, n=1, cutoff=0.75):
+                raise RecipeError(
+                    f"{file}: unknown key {prefix}{key}. Did you mean {prefix}{absent[meant]}?"
+                )
+            yield f"{prefix}{key}"
+        elif isinstance(value, dict) and _is_model(inner := fields[key]):
+            yield from _unknown_keys(value, inner, file, f"{key}.")
+
+
+def _is_model(annotation: Any) -> Any:
+    return isinstance(annotation, type) and issubclass(annotation, BaseModel)

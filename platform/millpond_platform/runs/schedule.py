@@ -1,0 +1,62 @@
+"""Which rows each step trains on, and at what learning rate. Nothing here has state."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+
+from millpond_platform.contracts.recipe import Optimizer
+
+_WARM_UP_SHARE = Fraction(3, 100)
+_MOST_VALIDATIONS = 10
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Steps count from 1. They run across epoch boundaries, so only the last may be short."""
+
+    rows: int
+    optimizer: Optimizer
+
+    @property
+    def rows_seen(self) -> int:
+        # As a float, 100 x 1.1 is a little over 110.
+        wanted = math.ceil(self.rows * Fraction(str(self.optimizer.epochs)))
+        return min(wanted, self.optimizer.max_steps * self.optimizer.rows_a_step)
+
+    @property
+    def steps(self) -> int:
+        return -(-self.rows_seen // self.optimizer.rows_a_step)
+
+    def rows_of(self, step: int) -> list[int]:
+        size = self.optimizer.rows_a_step
+        return [
+            _epoch_order(self.rows, self.optimizer.seed, place // self.rows)[place % self.rows]
+            for place in range((step - 1) * size, min(step * size, self.rows_seen))
+        ]
+
+    def learning_rate(self, step: int) -> float:
+        """Linear warm-up, then linear decay; no step is wasted on a rate of zero."""
+        warm_up = math.ceil(self.steps * _WARM_UP_SHARE)
+        rising = step / warm_up
+        falling = (self.steps - step + 1) / (self.steps - warm_up + 1)
+        return self.optimizer.learning_rate * min(rising, falling)
+
+    def validation_steps(self) -> set[int]:
+        """The steps that end an epoch, but for the last; thinned out where epochs are many."""
+        epochs = range(1, -(-self.rows_seen // self.rows))
+        stride = max(1, -(-len(epochs) // _MOST_VALIDATIONS))
+        ends = {-(-epoch * self.rows // self.optimizer.rows_a_step) for epoch in epochs[::stride]}
+        return ends - {self.steps}
+
+
+def derived_seed(*parts: int | str) -> int:
+    """A 64-bit seed that depends on these values alone, and on no library's generator."""
+    digest = hashlib.sha256(":".join(map(str, parts)).encode()).digest()
+    return int.from_bytes(digest[:8])
+
+
+@lru_cache(maxsize=2)
+def _epoch_order(rows: int, seed: int, epoch: int) -> list[int]:
+    return sorted(range(rows), key=lambda row: derived_seed("order", seed, epoch, row))

@@ -1,0 +1,56 @@
+"""What planning needs to know of an architecture."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from millpond_platform.errors import RecipeError
+
+ALL_LINEAR = "all-linear"
+
+
+@dataclass(frozen=True)
+class Linear:
+    name: str
+    inputs: int
+    outputs: int
+
+    def matches(self, target: str) -> bool:
+        return f".{self.name}".endswith(f".{target}")
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    parameters: int
+    layers: int
+    linears: tuple[Linear, ...]  # of the text decoder, without the head
+    head: Linear
+    head_is_tied: bool
+    longest_sequence: int | None
+    forest_obstacle: str | None
+    # Past this length, some models encode positions according to the longest row of the batch.
+    fixed_rope_length: int | None
+
+    def adapter_parameters(self, rank: int, targets: Sequence[str]) -> int:
+        return sum(
+            rank * (linear.inputs + linear.outputs)
+            for linear in (*self.linears, self.head)
+            if any(map(linear.matches, targets))
+        )
+
+    def resolve_targets(self, wanted: Sequence[str]) -> tuple[str, ...]:
+        """Checks each name as PEFT will match it; PEFT itself skips a misspelt one in silence."""
+        valid = sorted({linear.name.rpartition(".")[2] for linear in self.linears})
+        targets = sorted({*wanted, *valid} - {ALL_LINEAR} if ALL_LINEAR in wanted else {*wanted})
+        choices = f"Give --target-modules any of: {', '.join(valid)}."
+        for target in targets:
+            if self.head.matches(target) and self.head_is_tied:
+                raise RecipeError(
+                    f"The target module {target!r} shares its weight with the embeddings, so the "
+                    f"adapter could not be merged. {choices}"
+                )
+            if not any(linear.matches(target) for linear in (*self.linears, self.head)):
+                guesses = get_close_matches(target, valid, n=1)
+                guess = f" Did you mean {guesses[0]}?" if guesses else ""
+                raise RecipeError(f"The model has no linear layer {target!r}.{guess} {choices}")
+        return tuple(targets)
