@@ -1,0 +1,1 @@
+"""What runs on Ray: the driver and its workers. Not public."""

@@ -1,0 +1,15 @@
+"""Every private DeepSpeed name that Millpond uses. A test fails when one of them moves."""
+
+import deepspeed
+from torch import nn
+
+
+def forbid_compiled_ops() -> None:
+    """Otherwise DeepSpeed looks for a compiler at start-up, and builds an op that goes unused."""
+    deepspeed.ops.__compatible_ops__ = {}
+
+
+def held_bytes(parameter: nn.Parameter) -> int:
+    """What this worker holds of a parameter: its shard under ZeRO 3, and the whole if gathered."""
+    shard = getattr(parameter, "ds_tensor", None)
+    return parameter.nbytes + (0 if shard is None else int(shard.nbytes))

@@ -1,0 +1,185 @@
+"""Runs one attempt on Ray Train, and watches over it until it has ended one way or another."""
+
+import posixpath
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from ray.train import FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
+from ray.train.torch import TorchConfig
+
+from millpond_platform.errors import (
+    MillpondError,
+    RunInterruptedError,
+    WallTimeError,
+    WorkerLostError,
+)
+from millpond_platform.runs.events import Event, EventReader, Note, Placed, Published, Started
+from millpond_platform.runs.folder import Run, RunFolder
+from millpond_train import worker
+from millpond_train.cluster import Cluster, workers_unavailable
+from millpond_train.process import Signals, output_to_log
+from millpond_train.ray_internals import AbortableTrainer
+
+_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_TO_CHECKPOINT = 30  # after an interruption
+_SECONDS_BEFORE_SAYING_SO = 60
+
+
+def run_attempt(
+    folder: RunFolder,
+    attempt: int,
+    run: Run,
+    cluster: Cluster,
+    wait_seconds: float,
+    on_event: Callable[[Event], None],
+) -> MillpondError | None:
+    """Returns what went wrong, if anything did. Call it from the main thread."""
+    log = f"attempts/{attempt}/ray.log"
+    crash: Exception | None = None
+    with Signals() as signals, output_to_log(folder.storage, log):
+        watchdog = _Watchdog(folder, attempt, run, wait_seconds, signals, on_event)
+        try:
+            with cluster.running() as environment:
+                signals.install()  # Ray has put its own handler on SIGTERM
+                watchdog.fit(_trainer(folder, attempt, run, environment))
+        except Exception as error:
+            traceback.print_exc()
+            crash = error
+    folder.storage.remove_folder(f"attempts/{attempt}/ray_train")
+
+    if watchdog.published and not watchdog.published.out_of_time:
+        return None
+    if watchdog.published:
+        return WallTimeError.of(run.limits.wall_time_ms, folder)
+    if watchdog.verdict:
+        return watchdog.verdict
+    if signals.count:
+        return RunInterruptedError.of(folder)
+    causes = list(crash.worker_failures.values()) if isinstance(crash, WorkerGroupError) else []
+    for cause in causes:
+        if isinstance(cause, MillpondError):
+            return cause
+    return WorkerLostError.of(_summary(next(iter(causes), crash)), f"{folder}/{log}", folder)
+
+
+def _trainer(
+    folder: RunFolder, attempt: int, run: Run, environment: dict[str, str]
+) -> AbortableTrainer:
+    storage = folder.storage
+    return AbortableTrainer(
+        worker.train,
+        train_loop_config={"folder": storage.location, "attempt": attempt},
+        torch_config=TorchConfig(backend="nccl" if run.execution.device == "cuda" else "gloo"),
+        scaling_config=ScalingConfig(
+            num_workers=run.execution.workers, use_gpu=run.placement.resource == "GPU"
+        ),
+        run_config=RunConfig(
+            name=f"millpond-{posixpath.basename(storage.root)[:100]}-{attempt}",
+            storage_path=f"{storage.root}/attempts/{attempt}/ray_train",
+            storage_filesystem=storage.filesystem,
+            # Left to itself, Train retries some faults for ever.
+            failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
+            worker_runtime_env={
+                "env_vars": {"OMP_NUM_THREADS": str(run.execution.threads), **environment}
+            },
+        ),
+    )
+
+
+def _summary(error: BaseException | None) -> str:
+    text = str(error).strip()
+    if "health check" in text or "died" in text:
+        return "a worker process died, perhaps killed for lack of memory"
+    return f"{type(error).__name__}: {text.splitlines()[0][:300]}" if text else repr(error)
+
+
+class _Watchdog:
+    """Passes events on, and ends a run that is overdue, unplaced or unwanted."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        attempt: int,
+        run: Run,
+        wait_seconds: float,
+        signals: Signals,
+        on_event: Callable[[Event], None],
+    ) -> None:
+        self._folder, self._attempt, self._run = folder, attempt, run
+        self._wait_seconds, self._signals, self._on_event = wait_seconds, signals, on_event
+        self._reader = EventReader(folder.storage, attempt)
+        self._submitted_at = time.monotonic()
+        self._placed_at: float | None = None
+        self._interrupted_at: float | None = None
+        self._is_training = False
+        self._has_said_waiting = False
+        self.published: Published | None = None
+        self.verdict: MillpondError | None = None
+
+    def fit(self, trainer: AbortableTrainer) -> None:
+        if self._signals.count:
+            return
+        self._submitted_at = time.monotonic()
+        finished = threading.Event()
+        thread = threading.Thread(target=self._watch, args=(trainer, finished), daemon=True)
+        thread.start()
+        try:
+            trainer.fit()
+        finally:
+            finished.set()
+            thread.join()
+            self._read_events()
+
+    def _watch(self, trainer: AbortableTrainer, finished: threading.Event) -> None:
+        while not finished.wait(_SECONDS_BETWEEN_LOOKS):
+            # A storage fault or a closed terminal must not switch the limits off.
+            for duty in (self._read_events, self._pass_on_interruption, self._say_if_waiting):
+                try:
+                    duty()
+                except Exception:
+                    traceback.print_exc()
+            self.verdict = self.verdict or self._reason_to_abort()
+            if self.verdict:
+                trainer.abort()
+
+    def _read_events(self) -> None:
+        for event in self._reader.read_new():
+            match event:
+                case Placed():
+                    self._placed_at = time.monotonic()
+                case Started():
+                    self._is_training = True
+                case Published():
+                    self.published = event
+            self._on_event(event)
+
+    def _pass_on_interruption(self) -> None:
+        if self._signals.count and self._interrupted_at is None:
+            self._interrupted_at = time.monotonic()
+            self._folder.interrupt(self._attempt)
+            if self._is_training:
+                self._on_event(
+                    Note(text="Stopping after a checkpoint. Ctrl-C again stops at once.")
+                )
+
+    def _say_if_waiting(self) -> None:
+        overdue = time.monotonic() - self._submitted_at > _SECONDS_BEFORE_SAYING_SO
+        if overdue and self._placed_at is None and not self._has_said_waiting:
+            self._has_said_waiting = True
+            self._on_event(Note(text=f"Waiting up to {self._wait_seconds:g} seconds for workers."))
+
+    def _reason_to_abort(self) -> MillpondError | None:
+        now, run = time.monotonic(), self._run
+        if self._interrupted_at is not None:
+            in_time = now - self._interrupted_at < _SECONDS_TO_CHECKPOINT
+            if not (self._is_training and in_time and self._signals.count == 1):
+                return RunInterruptedError.of(self._folder)
+        if self._placed_at is None:
+            if now - self._submitted_at > self._wait_seconds:
+                resource = run.placement.resource
+                return workers_unavailable(run.execution.workers, resource, self._wait_seconds)
+        elif now - self._placed_at > run.limits.wall_time_ms / 1000:
+            return WallTimeError.of(run.limits.wall_time_ms, self._folder)
+        return None

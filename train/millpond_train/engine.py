@@ -1,0 +1,193 @@
+"""The model under DeepSpeed ZeRO: one optimiser step, and a state that any Execution can load."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed import utils as zero
+from peft.tuners import lora
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers.integrations import HfDeepSpeedConfig
+
+from millpond_platform.errors import ModelError
+from millpond_platform.runs.execution import Execution
+from millpond_platform.runs.fast_paths import FastPath
+from millpond_platform.runs.packing import Example, MicroBatch, idle_batch, pack
+from millpond_platform.runs.plan import Plan
+from millpond_platform.runs.schedule import derived_seed
+from millpond_train import deepspeed_internals
+from millpond_train.step.batch import to_device
+from millpond_train.step.lora import add_adapter
+from millpond_train.step.model import StepModel, load_base
+from millpond_train.step.probe import drop_wrong_paths
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_CLIPPING_NORM = 1.0
+_GATHERED_AHEAD = 50_000_000  # parameters, under ZeRO 3
+_LARGEST_BUCKET = 50_000_000
+
+
+class Update(NamedTuple):
+    loss: Tensor  # this worker's share of the step's mean
+    gradient_norm: float
+
+
+class Engine:
+    """Every method is a collective: all workers call it, in the same order."""
+
+    def __init__(self, model_folder: Path, plan: Plan, execution: Execution) -> None:
+        self._execution = execution
+        self._seed = plan.optimizer.seed
+        self.rank = dist.get_rank()
+        deepspeed_internals.forbid_compiled_ops()
+        deepspeed.init_distributed(dist.get_backend())
+        self.model = _load_model(model_folder, plan, execution)
+        self._adapter = self.model.adapter_parameters()
+        self._adam = torch.optim.AdamW(self._adapter.values(), weight_decay=0, fused=True)
+        adapter_size = sum(parameter.numel() for parameter in self._adapter.values())
+        self._deepspeed, *_ = deepspeed.initialize(
+            model=self.model, optimizer=self._adam, config=_config(execution, adapter_size)
+        )
+        self.device: torch.device = self._deepspeed.device
+
+    @property
+    def base_weight_bytes(self) -> int:
+        frozen = (weight for weight in self.model.parameters() if not weight.requires_grad)
+        return sum(map(deepspeed_internals.held_bytes, frozen))
+
+    def drop_wrong_paths(self) -> dict[FastPath, str]:
+        self.model.eval()
+        return drop_wrong_paths(self.model, self._deepspeed, self.device)
+
+    def step(self, number: int, examples: Sequence[Example], learning_rate: float) -> Update:
+        torch.manual_seed(derived_seed("dropout", self._seed, number, self.rank))
+        trained = sum(int(example.trained.sum()) for example in examples)
+        return self._update(self._my_batches(examples), trained, learning_rate)
+
+    @torch.no_grad()
+    def summed_loss(self, examples: Sequence[Example]) -> float:
+        self.model.eval()
+        total = torch.zeros((), dtype=torch.float64, device=self.device)
+        for batch in self._my_batches(examples):
+            total += self._deepspeed(to_device(batch, self.device)).total * batch.weight
+        dist.all_reduce(total)
+        return total.item()
+
+    def weights(self) -> dict[str, Tensor]:
+        """The adapter's whole fp32 master weights, by their names in a PEFT file."""
+        return {
+            name: _own_copy(zero.safe_get_full_fp32_param(parameter))
+            for name, parameter in self._adapter.items()
+        }
+
+    def state(self) -> dict[str, Tensor]:
+        moments = {
+            f"{moment}/{name}": _own_copy(zero.safe_get_full_optimizer_state(parameter, moment))
+            for name, parameter in self._adapter.items()
+            for moment in _MOMENTS
+        }
+        return moments | {f"weight/{name}": weight for name, weight in self.weights().items()}
+
+    def restore(self, state: dict[str, Tensor], step: int) -> None:
+        # Adam has no state until it has stepped, and only a step copies the master weights to the
+        # model's own. At a learning rate of zero, a step does both and nothing else.
+        for name, parameter in self._adapter.items():
+            zero.safe_set_full_fp32_param(parameter, state[f"weight/{name}"].to(self.device))
+        self._update([idle_batch(FastPath.FOREST in self.model.fast_paths)], 1, 0.0)
+        for name, parameter in self._adapter.items():
+            for moment in _MOMENTS:
+                saved = state[f"{moment}/{name}"].to(self.device)
+                zero.safe_set_full_optimizer_state(parameter, saved, moment)
+        for partition in self._adam.state.values():
+            partition["step"].fill_(step)
+
+    def _my_batches(self, examples: Sequence[Example]) -> list[MicroBatch]:
+        return pack(
+            examples,
+            budget=self._execution.token_budget,
+            workers=self._execution.workers,
+            forest=FastPath.FOREST in self.model.fast_paths,
+        )[self.rank]
+
+    def _update(self, batches: list[MicroBatch], trained: int, learning_rate: float) -> Update:
+        if not self.model.training:
+            self.model.train()
+        total = torch.zeros((), dtype=torch.float64, device=self.device)
+        for batch in batches:
+            share = self._deepspeed(to_device(batch, self.device)).total * (batch.weight / trained)
+            # DeepSpeed averages over the workers, and the shares must add up.
+            self._deepspeed.backward(share * self._execution.workers)
+            total += share.detach()
+        for group in self._adam.param_groups:
+            group["lr"] = learning_rate
+        skipped_before = self._deepspeed.skipped_steps
+        self._deepspeed.step()
+        # On a non-finite gradient DeepSpeed raises nothing: it skips the step or gives a norm of -1.
+        norm = self._deepspeed.get_global_grad_norm()
+        failed = self._deepspeed.skipped_steps > skipped_before or norm is None or norm < 0
+        return Update(total, float("nan") if failed else float(norm))
+
+
+def _load_model(folder: Path, plan: Plan, execution: Execution) -> StepModel:
+    # While this object lives, transformers shards each weight as it loads it, so a model that
+    # fits only when sharded is never whole on one GPU.
+    sharding = HfDeepSpeedConfig(_config(execution, 0)) if execution.zero == 3 else None
+    dtype = torch.bfloat16 if execution.precision == "bf16" else torch.float32
+    try:
+        base, missing = load_base(folder, dtype)
+    except (OSError, SafetensorError) as error:
+        raise ModelError(
+            f"The weights of {plan.base_model.id} cannot be read ({error}). Fetch them again."
+        ) from None
+    del sharding
+    if missing:
+        raise ModelError(
+            f"{plan.base_model.id} has no weights for {', '.join(missing[:3])}, which would be "
+            "left random. Give --model a whole causal language model."
+        )
+    adapted = add_adapter(
+        base,
+        rank=plan.lora.rank,
+        alpha=plan.lora.alpha,
+        dropout=plan.lora.dropout,
+        targets=plan.lora.target_modules,
+        seed=derived_seed("adapter", plan.optimizer.seed),
+    )
+    model = StepModel(adapted, execution.fast_paths)
+    if execution.activation_checkpointing:
+        model.checkpoint_activations()
+    if execution.zero == 3:
+        # A fused layer reads its children's weights without calling them.
+        zero.set_z3_leaf_modules(model, [lora.Linear], raise_if_not_found=False)
+    return model
+
+
+def _config(execution: Execution, adapter_size: int) -> dict[str, Any]:
+    bucket = min(max(adapter_size, 1024), _LARGEST_BUCKET)  # the default takes gigabytes
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": _CLIPPING_NORM,
+        "bf16": {"enabled": execution.precision == "bf16"},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_optimization": {
+            "stage": execution.zero,
+            "overlap_comm": False,
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": bucket + bucket % 2,
+            "stage3_param_persistence_threshold": 0,
+            "stage3_max_reuse_distance": 0,
+            "stage3_prefetch_bucket_size": _GATHERED_AHEAD if execution.device == "cuda" else 0,
+            "stage3_max_live_parameters": 4 * _GATHERED_AHEAD,
+        },
+    }
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True).contiguous()

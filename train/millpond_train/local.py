@@ -1,0 +1,86 @@
+"""A private Ray for one command: on loopback, silent towards the outside, and gone afterwards."""
+
+import os
+import secrets
+import site
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+_OBJECT_STORE_BYTES = 80 << 20  # about Ray's least; nothing but small messages goes through it
+# Ray's sockets lie some 70 characters below its folder, and a socket's path may have about 105.
+_LONGEST_TEMP_ROOT = 12
+
+
+def closed_environment() -> dict[str, str]:
+    """Must be set before Ray is imported."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the one switch that keeps Ray on loopback
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",  # or one report is sent all the same
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+
+
+def make_quiet_home(folder: Path) -> dict[str, str]:
+    """Ray asks three clouds' metadata services who it is, unless its home holds this file."""
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
+
+
+@contextmanager
+def private_ray(cores: int) -> Iterator[dict[str, str]]:
+    """Gives the variables that put a worker back in the user's own home."""
+    import ray
+
+    root = tempfile.gettempdir()
+    children_before = set(psutil.Process().children(recursive=True))
+    with tempfile.TemporaryDirectory(
+        prefix="millpond-",
+        dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp",
+        ignore_cleanup_errors=True,
+    ) as folder:
+        try:
+            with _environment(make_quiet_home(Path(folder))):
+                ray.init(
+                    address="local",
+                    num_cpus=cores,
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    _temp_dir=folder,
+                )
+            yield {"HOME": str(Path.home())}
+        finally:
+            ours = set(psutil.Process().children(recursive=True)) - children_before
+            ray.shutdown()
+            _end(ours)
+
+
+def _end(processes: set[psutil.Process]) -> None:
+    """Ray's shutdown leaves its agents and workers to notice it in their own time."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=2)
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,212 @@
+"""One attempt at a run, on one worker: resume, step, save, evaluate, publish."""
+
+import math
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load, save
+
+from millpond_platform.data.tokenizer import load_tokenizer
+from millpond_platform.errors import (
+    MemoryLimitError,
+    NonFiniteError,
+    RunInterruptedError,
+    WallTimeError,
+)
+from millpond_platform.runs import events
+from millpond_platform.runs.folder import RunFolder
+from millpond_platform.runs.memory import GIB
+from millpond_platform.runs.model import find_pinned
+from millpond_train.control import Agreement, Control, Verdict
+from millpond_train.engine import Engine
+from millpond_train.evaluate import held_out_loss
+from millpond_train.export import write_adapter
+from millpond_train.generate import sample_replies
+
+
+class Attempt:
+    def __init__(
+        self, folder: RunFolder, number: int, writer: events.EventWriter, placed_at: float
+    ) -> None:
+        self._folder, self._number, self._events = folder, number, writer
+        self._run = run = folder.run()
+        self._plan = plan = run.plan
+        torch.set_num_threads(run.execution.threads)
+        self._held_out = folder.held_out_tokens(plan)
+        self._checkpoints = folder.checkpoints(plan)
+        self._files, tokenizer_files = find_pinned(plan.base_model)
+        self._tokenizer = load_tokenizer(tokenizer_files)
+        self._tokenizer.chat_template = folder.template(plan) or None
+        self._engine = Engine(self._files.folder, plan, run.execution)
+        dropped = self._engine.drop_wrong_paths()
+        for path, reason in dropped.items():
+            self._note(f"The fast path {path} is off for this model: {reason}.")
+        kept = tuple(path for path in run.execution.fast_paths if path not in dropped)
+        self._execution = run.execution.model_copy(update={"fast_paths": kept})
+        self._control = Control(folder, number, run, placed_at)
+        self._losses: dict[int, float] = {}
+        self._saved_step = 0
+
+    def train(self) -> None:
+        schedule = self._plan.schedule
+        tokens = self._folder.train_tokens(self._plan)
+        validates = self._plan.dataset.validation_split == "validation"
+        validation_steps = schedule.validation_steps() if validates else set()
+
+        step = self._begin()
+        agreed = self._agree_without_a_step(step)
+        while step < schedule.steps and agreed.verdict is Verdict.GO_ON:
+            step += 1
+            began = time.perf_counter()
+            examples = tokens.examples_of(schedule.rows_of(step))
+            learning_rate = schedule.learning_rate(step)
+            update = self._engine.step(step, examples, learning_rate)
+            agreed = self._control.agree(step, update.loss, time.perf_counter() - began)
+            _require_finite(step, loss=agreed.loss, gradient=update.gradient_norm)
+            self._events.emit(
+                events.Stepped(
+                    step=step,
+                    loss=agreed.loss,
+                    gradient_norm=update.gradient_norm,
+                    learning_rate=learning_rate,
+                    tokens=sum(len(example.tokens) for example in examples),
+                    seconds=time.perf_counter() - began,
+                    peak_memory_bytes=agreed.device_bytes,
+                )
+            )
+            if step in validation_steps and agreed.verdict is Verdict.GO_ON:
+                self._evaluate(step)
+            if agreed.checkpoint_is_due:
+                self._save(step)
+        self._save(step)
+        self._end(step, agreed)
+
+    def _begin(self) -> int:
+        """Measures the base model, once for the whole run, and then loads the last checkpoint."""
+        history = self._folder.history()
+        checkpoint = self._checkpoints.latest(self._note)
+        step = self._saved_step = checkpoint.manifest.step if checkpoint else 0
+        self._events.emit(
+            events.Started(
+                from_step=step,
+                execution=self._execution,
+                base_weight_bytes=self._engine.base_weight_bytes,
+            )
+        )
+        if baseline := history.evaluations.get(0):
+            self._losses[0], self._control.evaluation_seconds = baseline.loss, baseline.seconds
+        # The agreement also keeps this attempt's first events out of a slower worker's history.
+        if self._agree_without_a_step(step).verdict is Verdict.GO_ON:
+            if not baseline:
+                self._evaluate(0)
+            if 0 not in history.samples:
+                self._sample(0)
+        if checkpoint:
+            self._engine.restore(load(checkpoint.state), step)
+            if checkpoint.manifest.execution != self._execution:
+                self._note(
+                    f"The Execution differs from that of step {step}, so the result will match an "
+                    "unbroken run's within rounding, and not byte for byte."
+                )
+        return step
+
+    def _end(self, step: int, agreed: Agreement) -> None:
+        unfinished = step < self._plan.schedule.steps
+        if agreed.verdict is Verdict.OVER_MEMORY:
+            raise MemoryLimitError(
+                f"The run used {agreed.host_bytes / GIB:.2f} GiB of memory, past its "
+                f"resourceLimits.memoryBytes of {self._run.limits.memory_bytes:,}. Raise that "
+                "limit, or lower --max-length."
+            )
+        if agreed.verdict is Verdict.INTERRUPTED and unfinished:
+            raise RunInterruptedError.of(self._folder)
+        if not step:
+            if agreed.verdict is Verdict.STOP:
+                raise RunInterruptedError.of(self._folder)
+            raise WallTimeError.of(self._run.limits.wall_time_ms, self._folder)
+        self._evaluate(step)
+        if agreed.verdict is not Verdict.OUT_OF_TIME:
+            self._sample(step)
+        self._publish(step, out_of_time=unfinished and agreed.verdict is Verdict.OUT_OF_TIME)
+
+    def _agree_without_a_step(self, step: int) -> Agreement:
+        nothing = torch.zeros((), dtype=torch.float64, device=self._engine.device)
+        return self._control.agree(step, nothing, 0.0)
+
+    def _evaluate(self, step: int) -> None:
+        if self._held_out.rows:
+            began = time.perf_counter()
+            loss = self._losses[step] = held_out_loss(self._engine, self._held_out)
+            _require_finite(step, **{"held-out loss": loss})
+            seconds = self._control.evaluation_seconds = time.perf_counter() - began
+            self._events.emit(events.Evaluated(step=step, loss=loss, seconds=seconds))
+
+    def _sample(self, step: int) -> None:
+        if count := self._run.settings.samples:
+            replies = sample_replies(
+                self._engine,
+                self._held_out,
+                self._plan,
+                self._tokenizer,
+                count=count,
+                token_budget=self._execution.token_budget,
+            )
+            self._events.emit(events.Sampled(step=step, replies=replies))
+
+    def _save(self, step: int) -> None:
+        if step == self._saved_step:
+            return
+        began = time.perf_counter()
+        state = self._engine.state()
+        if not all(tensor.isfinite().all() for tensor in state.values()):
+            _require_finite(step, adapter=math.nan)
+        if self._engine.rank == 0:
+            # The step's own event must be on disk first, or a resumed run's metrics would lack it.
+            self._events.flush()
+            name = self._checkpoints.save(step, self._number, self._execution, save(state))
+            self._events.emit(events.Checkpointed(step=step, name=name))
+        dist.barrier()  # a worker that ended first would take the writer down with it
+        self._saved_step = step
+        self._control.checkpoint_seconds = time.perf_counter() - began
+
+    def _publish(self, step: int, *, out_of_time: bool) -> None:
+        weights = self._engine.weights()
+        if self._engine.rank != 0:
+            return
+        facts = {"Steps": f"{step:,} of {self._plan.schedule.steps:,}"}
+        if {0, step} <= self._losses.keys():
+            facts["Held-out loss"] = f"{self._losses[0]:.4f} before, {self._losses[step]:.4f} after"
+        with tempfile.TemporaryDirectory() as staging:
+            weights_hash = write_adapter(
+                Path(staging),
+                weights,
+                model=self._engine.model,
+                files=self._files,
+                tokenizer=self._tokenizer,
+                plan=self._plan,
+                facts=facts,
+            )
+            self._folder.publish(Path(staging))
+        self._events.emit(
+            events.Published(
+                step=step,
+                adapter_sha256=weights_hash,
+                loss=self._losses.get(step),
+                out_of_time=out_of_time,
+            )
+        )
+
+    def _note(self, text: str) -> None:
+        self._events.emit(events.Note(text=text))
+
+
+def _require_finite(step: int, **values: float) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value):
+            fix = "Start a new run with a lower --lr" if step else "Check the model's weights"
+            raise NonFiniteError(
+                f"The {name} was not finite at step {step}, so nothing was published. {fix}."
+            )

@@ -1,0 +1,54 @@
+"""Every private Ray name that Millpond uses. A test fails when one of them moves."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray._common.utils import get_system_memory
+from ray._private.utils import get_num_cpus
+from ray.exceptions import RayError
+from ray.train.torch import TorchTrainer
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
+
+_ABORT_SECONDS = 5
+
+
+def usable_cores() -> int:
+    """Within a container's quota and this process's affinity."""
+    affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(int(get_num_cpus(override_docker_cpu_warning=True)), affinity or 1))
+
+
+def usable_memory_bytes() -> int:
+    return int(get_system_memory())
+
+
+class _PlacementGroupOnly(FixedScalingPolicy):
+    """Train also asks the autoscaler for nodes directly, and that request outlives a killed run."""
+
+    def _send_resource_request(self) -> None: ...
+
+    def _maybe_send_resource_request(self) -> None: ...
+
+    def _cancel_resource_request(self) -> None: ...
+
+
+class AbortableTrainer(TorchTrainer):
+    """Leaves signals to its caller, and lets another thread end the run."""
+
+    _controller: Any = None
+
+    def _initialize_and_run_controller(self, **arguments: Any) -> Any:
+        arguments["scaling_policy"] = _PlacementGroupOnly(self.scaling_config)
+        return super()._initialize_and_run_controller(**arguments)
+
+    def _register_sigint_handler(self, controller: Any) -> None:
+        self._controller = controller
+
+    def abort(self) -> None:
+        """Does nothing before `fit` has made its controller, so call it until `fit` returns."""
+        if self._controller is not None:
+            with suppress(RayError):
+                ray.get(self._controller.abort.remote(), timeout=_ABORT_SECONDS)
+            ray.kill(self._controller)

@@ -1,0 +1,1 @@
+"""One forward and backward pass. Imports only torch, transformers, peft and numpy."""

@@ -1,0 +1,106 @@
+"""The module that is trained: a micro-batch in, its summed loss out."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from peft import PeftModel
+from peft.tuners import lora
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from millpond_platform.runs.fast_paths import FastPath
+from millpond_train.step.attention import FOREST_ATTENTION
+from millpond_train.step.batch import Batch
+from millpond_train.step.lora import ADAPTER, set_fused
+from millpond_train.step.loss import ChunkedHead, LogitRule, Loss, plain_loss
+
+
+def load_base(folder: Path, dtype: torch.dtype) -> tuple[PreTrainedModel, list[str]]:
+    """The model, and the weights that its files lack."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    # transformers' default attention kernel silently leaves the soft cap out.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    model, loading = AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=dtype,
+        attn_implementation="eager" if capped else None,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    return model, sorted(loading["missing_keys"])
+
+
+class StepModel(nn.Module):
+    def __init__(self, adapted: PeftModel, fast_paths: Collection[FastPath]) -> None:
+        super().__init__()
+        self.adapted = adapted
+        self._plain_attention = self.base.config._attn_implementation
+        self._logit_rule = LogitRule.of(self.base.config)
+        head = self.base.get_output_embeddings()
+        if type(head) is nn.Linear:
+            head.__class__ = ChunkedHead
+        self.use(fast_paths)
+        self.train()
+
+    @property
+    def base(self) -> Any:
+        return self.adapted.get_base_model()
+
+    def use(self, fast_paths: Collection[FastPath]) -> None:
+        self.fast_paths = frozenset(fast_paths)
+        set_fused(self.adapted, FastPath.FUSED_LORA in fast_paths)
+        forest = FastPath.FOREST in fast_paths
+        self.base.set_attn_implementation(FOREST_ATTENTION if forest else self._plain_attention)
+
+    @contextmanager
+    def using(self, fast_paths: Collection[FastPath]) -> Iterator[None]:
+        before = self.fast_paths
+        self.use(fast_paths)
+        try:
+            yield
+        finally:
+            self.use(before)
+
+    def train(self, mode: bool = True) -> Self:
+        """Only LoRA's dropout follows the mode; the frozen model's own stays off."""
+        super().train(False)
+        self.training = mode
+        for layer in self.modules():
+            if isinstance(layer, lora.LoraLayer):
+                layer.lora_dropout.train(mode)
+        return self
+
+    def checkpoint_activations(self) -> None:
+        """Keeps only each block's input, and computes the block again for the backward pass."""
+        for layer in self.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def adapter_parameters(self) -> dict[str, nn.Parameter]:
+        """By the names that they have in a PEFT adapter file."""
+        return {
+            name.replace(f".{ADAPTER}.", "."): parameter
+            for name, parameter in self.adapted.named_parameters()
+            if parameter.requires_grad
+        }
+
+    def forward(self, batch: Batch) -> Loss:
+        inputs: dict[str, Any] = {"input_ids": batch.tokens, "use_cache": False}
+        if batch.branches is not None:
+            inputs |= {
+                "position_ids": batch.depths,
+                "branches": batch.branches,
+                # Without a mask, transformers takes each jump in depth for a new sequence.
+                "attention_mask": torch.ones_like(batch.tokens),
+            }
+        if FastPath.CHUNKED_LOSS not in self.fast_paths:
+            return plain_loss(self.base(**inputs).logits, batch.targets)
+        hidden = self.base.base_model(**inputs).last_hidden_state
+        return Loss(*self.base.get_output_embeddings()(hidden, batch.targets, self._logit_rule))

@@ -1,0 +1,66 @@
+"""Tries each fast path on the loaded model, since no list of architectures stays complete."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from millpond_platform.runs.fast_paths import FastPath
+from millpond_platform.runs.packing import Example, pack
+from millpond_train.step.batch import Batch, to_device
+from millpond_train.step.loss import Loss
+from millpond_train.step.model import StepModel
+
+# The mean gap between per-token losses that rounding can explain.
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
+
+
+def drop_wrong_paths(
+    model: StepModel, forward: Callable[[Batch], Loss], device: torch.device
+) -> dict[FastPath, str]:
+    """Switches off the paths that fail or disagree with the plain model, and gives the reasons."""
+    wanted = [path for path in FastPath if path in model.fast_paths]
+    if not wanted:
+        return {}
+    examples = _forking_examples(model.base.get_input_embeddings().num_embeddings)
+
+    @torch.no_grad()
+    def losses(paths: list[FastPath]) -> Tensor:
+        model.use(paths)
+        [[batch]] = pack(examples, budget=1024, forest=FastPath.FOREST in paths)
+        on_device = to_device(batch, device)
+        return forward(on_device).per_token[on_device.targets.ids.argsort()]
+
+    expected = losses([])
+
+    def fault(paths: list[FastPath]) -> str | None:
+        try:
+            gap = (losses(paths) - expected).abs().mean().item()
+        except (AttributeError, TypeError, ValueError, KeyError, RuntimeError) as error:
+            return f"this architecture cannot run it ({type(error).__name__}: {error})"
+        if gap <= _TOLERANCE[model.base.dtype]:
+            return None
+        return f"its losses differ from the plain model's by {gap:.2g} a token"
+
+    dropped: dict[FastPath, str] = {}
+    if fault(wanted):
+        kept: list[FastPath] = []
+        for path in wanted:
+            if reason := fault([*kept, path]):
+                dropped[path] = reason
+            else:
+                kept.append(path)
+    model.use([path for path in wanted if path not in dropped])
+    return dropped
+
+
+def _forking_examples(vocabulary: int) -> list[Example]:
+    """Short branches that fork at several depths. No target repeats, so it names its loss."""
+    fresh = iter(np.random.default_rng(0).permutation(min(vocabulary, 1000)).tolist())
+    examples = []
+    tokens = [next(fresh)]
+    for shared in (1, 4, 6, 2, 1):
+        tokens = tokens[:shared] + [next(fresh) for _ in range(5)]
+        examples.append(Example(np.array(tokens, np.int32), np.arange(len(tokens)) >= shared))
+    return examples
