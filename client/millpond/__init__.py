@@ -1,0 +1,1 @@
+"""Millpond: self-hosted LoRA fine-tuning on Ray."""

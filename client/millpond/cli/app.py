@@ -1,0 +1,128 @@
+"""The commands. Heavy libraries load inside them, so that `--help` is quick."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from millpond.cli.flags import DataFlags, with_data_flags
+from millpond.cli.terminal import INTERRUPTED, REFUSED, Terminal
+from millpond_platform.errors import InputError, MillpondError
+
+app = typer.Typer(
+    help="Fine-tune a language model with LoRA, on Ray Train and DeepSpeed.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
+
+
+@app.callback(invoke_without_command=True)
+def _start(
+    context: typer.Context,
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if show_version or not context.invoked_subcommand:
+        typer.echo(f"millpond {version('millpond')}" if show_version else context.get_help())
+        raise typer.Exit
+
+
+@app.command()
+@with_data_flags
+def check(
+    context: typer.Context,
+    flags: DataFlags,
+    show: Annotated[int, typer.Option(min=0, help="Show the tokens of the first N rows.")] = 0,
+    as_json: Json = False,
+) -> int:
+    """Read and tokenise the data, and report every bad row. Trains nothing."""
+    terminal: Terminal = context.obj
+    recipe, data = flags.recipe(terminal), flags.data_request()
+
+    from millpond.cli.check_view import show_check
+    from millpond_platform.runs import prepare
+    from millpond_platform.runs.report import report
+    from millpond_platform.settings import read_settings
+
+    checked = prepare.check(recipe, data, read_settings(), terminal)
+    findings = report(checked, show=show, skip_bad_rows=data.skip_bad_rows)
+    if as_json:
+        terminal.print_json(findings.model_dump(mode="json"))
+    else:
+        show_check(terminal, findings, checked.tokenizer.tokenizer)
+    return REFUSED if findings.error else 0
+
+
+@app.command()
+@with_data_flags
+def train(
+    context: typer.Context,
+    flags: DataFlags,
+    out: Annotated[str, typer.Option(metavar="DIR", help="The run folder: a new path or bucket.")],
+    as_json: Json = False,
+) -> int:
+    """Train an adapter: on the Ray cluster that this is submitted to, else on a private Ray."""
+    from millpond_platform.runs.folder import RunFolder
+    from millpond_platform.settings import read_settings
+
+    terminal: Terminal = context.obj
+    recipe, data, settings = flags.recipe(terminal), flags.data_request(), read_settings()
+    folder = RunFolder(out)
+    folder.check_is_free()
+    terminal.status("Reading the model's tokenizer")
+
+    from millpond.cli.run_view import RunView
+    from millpond_train import launch
+
+    view = RunView(terminal, folder)
+    return view.finish(launch.train(recipe, data, folder, settings, terminal, view), as_json)
+
+
+@app.command()
+def resume(
+    context: typer.Context,
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="The --out of the run.")],
+    workers: Annotated[
+        int | None, typer.Option(min=1, max=2, help="[default: as many as before]")
+    ] = None,
+    as_json: Json = False,
+) -> int:
+    """Go on from a run's last whole checkpoint."""
+    from millpond.cli.run_view import RunView
+    from millpond_platform.runs.folder import RunFolder
+    from millpond_platform.settings import read_settings
+    from millpond_train import launch
+
+    terminal: Terminal = context.obj
+    run_folder = RunFolder(folder)
+    view = RunView(terminal, run_folder)
+    return view.finish(launch.resume(run_folder, workers, read_settings(), terminal, view), as_json)
+
+
+def run(arguments: list[str]) -> int:
+    """Runs one command, and returns its exit status."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # Known before parsing, since a refusal of the arguments must be JSON too.
+    with Terminal(as_json="--json" in arguments) as terminal:
+        try:
+            return int(app(arguments, prog_name="millpond", standalone_mode=False, obj=terminal))
+        except typer.TyperException as error:
+            hint = (
+                "`millpond --help` lists the commands, and `millpond COMMAND --help` their flags."
+            )
+            return terminal.fail(InputError(f"{error.format_message().rstrip('.')}. {hint}"))
+        except MillpondError as error:
+            return terminal.fail(error)
+        except (KeyboardInterrupt, typer.Abort):
+            return INTERRUPTED
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

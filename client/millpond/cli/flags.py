@@ -1,0 +1,117 @@
+"""The flags that every command which reads data shares, declared once."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from millpond_platform.errors import RecipeError
+from millpond_platform.observer import Observer
+
+if TYPE_CHECKING:
+    from millpond_platform.contracts.recipe import SftRecipe
+    from millpond_platform.data.request import DataRequest
+
+
+def _flag(text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
+
+
+@dataclass(frozen=True)
+class DataFlags:
+    """None means "not given", which leaves the value to the recipe or to the default."""
+
+    data: Annotated[list[Path], typer.Argument(help="Data files, or folders of them.")]
+    model: Annotated[str | None, _flag("A Hugging Face name, or a folder.")] = None
+    recipe_file: Annotated[Path | None, _flag("A recipe in JSON or YAML.", "--recipe")] = None
+    held_out: Annotated[
+        list[Path] | None, _flag("Held-out data. [default: 5% of the rows]", "--eval")
+    ] = None
+    prompt_column: Annotated[str | None, _flag("The column of the user's turn.")] = None
+    completion_column: Annotated[str | None, _flag("The column of the reply.")] = None
+    encoding: Annotated[str | None, _flag("The text files' encoding. [default: UTF-8]")] = None
+    chat_template: Annotated[Path | None, _flag("A Jinja file, in place of the model's.")] = None
+    template_kwargs: Annotated[str | None, _flag("The template's variables.", metavar="JSON")] = (
+        None
+    )
+    skip_bad_rows: Annotated[bool, _flag("Leave bad rows out.", "--skip-bad-rows")] = False
+    max_length: Annotated[int | None, _flag("Tokens in an example. [default: 8192]")] = None
+    max_examples: Annotated[int | None, _flag("Rows to use. [default: 100000]")] = None
+    epochs: Annotated[float | None, _flag("May be a fraction. [default: 3]")] = None
+    max_steps: Annotated[int | None, _flag("Optimiser steps at most.")] = None
+    batch_size: Annotated[int | None, _flag("Rows a step, over all workers. [default: 8]")] = None
+    grad_accum: Annotated[int | None, _flag("Multiplies the rows a step. [default: 1]")] = None
+    lr: Annotated[float | None, _flag("The peak learning rate. [default: 2e-4]")] = None
+    rank: Annotated[int | None, _flag("LoRA's rank. [default: 16]")] = None
+    alpha: Annotated[float | None, _flag("LoRA's alpha. [default: twice the rank]")] = None
+    dropout: Annotated[float | None, _flag("LoRA's dropout. [default: 0]")] = None
+    target_modules: Annotated[
+        str | None, _flag("[default: every linear layer but the head]", metavar="A,B")
+    ] = None
+    seed: Annotated[int | None, _flag("For the order, weights and dropout. [default: 17]")] = None
+    workers: Annotated[int | None, _flag("GPUs, or CPU processes. [default: 1]", metavar="1|2")] = (
+        None
+    )
+    zero: Annotated[int | None, _flag("The ZeRO stage. [default: by memory]", metavar="1|2|3")] = (
+        None
+    )
+    precision: Annotated[str | None, _flag("[default: auto]", metavar="auto|bf16|fp32")] = None
+    checkpoint_every: Annotated[
+        int | None, _flag("[default: every five minutes]", metavar="STEPS")
+    ] = None
+    samples: Annotated[int | None, _flag("Held-out replies to generate. [default: 0]")] = None
+    reference: Annotated[bool, _flag("Switch every fast path off.", "--reference")] = False
+
+    def recipe(self, observer: Observer) -> "SftRecipe":
+        from millpond_platform.runs.request import FLAG_FIELDS, build_recipe
+
+        given = {flag: getattr(self, flag) for flag in FLAG_FIELDS}
+        given["reference"] = self.reference or None
+        if self.target_modules is not None:
+            given["target_modules"] = self.target_modules.replace(",", " ").split()
+        if self.template_kwargs is not None:
+            try:
+                given["template_kwargs"] = json.loads(self.template_kwargs)
+            except (ValueError, RecursionError) as error:
+                raise RecipeError(
+                    f"--template-kwargs is not valid JSON ({error}). Write it as "
+                    """'{"enable_thinking": true}'."""
+                ) from None
+        return build_recipe(self.recipe_file, given, observer.note)
+
+    def data_request(self) -> "DataRequest":
+        from millpond_platform.data.request import DataRequest
+        from millpond_platform.data.rows import Columns
+
+        return DataRequest(
+            train=self.data,
+            held_out=self.held_out or (),
+            columns=Columns(self.prompt_column, self.completion_column),
+            encoding=self.encoding,
+            template_file=self.chat_template,
+            skip_bad_rows=self.skip_bad_rows,
+        )
+
+
+def with_data_flags(command: Callable[..., int]) -> Callable[..., int]:
+    """Shows Typer the fields of DataFlags in place of the command's `flags` parameter."""
+    own = inspect.signature(command).parameters
+    parameters = [
+        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for parameter in (*own.values(), *inspect.signature(DataFlags).parameters.values())
+        if parameter.name != "flags"
+    ]
+
+    @functools.wraps(command)
+    def gathered(**arguments: Any) -> int:
+        flags = DataFlags(**{field.name: arguments.pop(field.name) for field in fields(DataFlags)})
+        return command(flags=flags, **arguments)
+
+    gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gathered

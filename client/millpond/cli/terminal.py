@@ -1,0 +1,111 @@
+"""Results go to standard output, and everything else to standard error."""
+
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from millpond_platform.errors import InputError, MillpondError
+from millpond_platform.observer import Advance, Observer
+
+FAILED, REFUSED, INTERRUPTED = 1, 2, 130
+
+_SECONDS_BETWEEN_LOG_LINES = 5
+# Control characters but tab and newline, those that reorder a line, and lone surrogates.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def literal(text: str, style: str = "") -> Text:
+    """Text from data, in which neither markup nor a terminal escape has any effect."""
+    return Text(_UNPRINTABLE.sub(lambda found: ascii(found[0]).strip("'"), text), style)
+
+
+class Terminal(Observer):
+    def __init__(self, *, as_json: bool) -> None:
+        self._as_json = as_json
+        self._resources = ExitStack()
+        self._logged_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        # Copies of the streams, since the originals are pointed at a log while Ray runs.
+        self.out, self._messages = (
+            Console(
+                file=self._resources.enter_context(
+                    os.fdopen(os.dup(stream.fileno()), "w", errors="backslashreplace")
+                ),
+                soft_wrap=True,
+                highlight=False,
+            )
+            for stream in (sys.stdout, sys.stderr)
+        )
+        self._live = Live(
+            console=self._messages,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._resources.callback(self.clear)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def note(self, text: str) -> None:
+        self._messages.print(literal(text))
+
+    def status(self, text: str) -> None:
+        self._show(Spinner("dots", literal(text)))
+
+    @contextmanager
+    def progress(self, label: str, total: int) -> Iterator[Advance]:
+        def advance_to(done: int) -> None:
+            self.bar(label, done, total, f"{done / max(total, done, 1):.0%}")
+
+        yield advance_to
+        self.clear()
+
+    def bar(self, label: str, done: int, total: int, detail: str, *, always: bool = False) -> None:
+        """A live bar on a terminal, and a line now and then in a log."""
+        if self._messages.is_interactive:
+            row = Table.grid(padding=(0, 1))
+            row.add_row(literal(label), ProgressBar(total, done, width=20), Text(detail))
+            self._show(row)
+        elif always or time.monotonic() - self._logged_at > _SECONDS_BETWEEN_LOG_LINES:
+            self._logged_at = time.monotonic()
+            self.note(f"{label}  {detail}")
+
+    def clear(self) -> None:
+        self._live.stop()
+
+    def print_json(self, document: Any) -> None:
+        self.clear()
+        print(json.dumps(document), file=self.out.file, flush=True)
+
+    def complain(self, message: str) -> None:
+        self.clear()
+        self._messages.print(Text("Error: ", "bold red") + literal(message, "not bold default"))
+
+    def fail(self, error: MillpondError) -> int:
+        refused = isinstance(error, InputError)
+        self.complain(str(error))
+        if self._as_json:
+            failure = {"code": error.code, "message": str(error)}
+            self.print_json({"status": "refused" if refused else "failed", "error": failure})
+        return REFUSED if refused else FAILED
+
+    def _show(self, renderable: RenderableType) -> None:
+        if self._messages.is_interactive:
+            self._live.update(renderable)
+            self._live.start()
