@@ -31,7 +31,7 @@ class Cluster:
 @contextmanager
 def find_cluster(workers: int, wait_seconds: float, observer: Observer) -> Iterator[Cluster]:
     """Starts nothing yet. Ray must not have been imported: it reads its settings only then."""
-    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "1")
     os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(wait_seconds * 2)
     if _SET_BY_RAY_JOBS not in os.environ:
         os.environ.pop("RAY_ADDRESS", None)

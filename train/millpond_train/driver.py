@@ -16,6 +16,7 @@ from millpond_platform.errors import (
     WorkerLostError,
 )
 from millpond_platform.runs.events import Event, EventReader, Note, Placed, Published, Started
+from millpond_platform.runs.execution import Execution
 from millpond_platform.runs.folder import Run, RunFolder
 from millpond_train import worker
 from millpond_train.cluster import Cluster, workers_unavailable
@@ -43,7 +44,9 @@ def run_attempt(
         try:
             with cluster.running() as environment:
                 signals.install()  # Ray has put its own handler on SIGTERM
-                watchdog.fit(_trainer(folder, attempt, run, environment))
+                trainer = _trainer(folder, attempt, run, environment)
+                trainer.cluster_outlives_run = not cluster.is_private
+                watchdog.fit(trainer)
         except Exception as error:
             traceback.print_exc()
             crash = error
@@ -81,11 +84,19 @@ def _trainer(
             storage_filesystem=storage.filesystem,
             # Left to itself, Train retries some faults for ever.
             failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
-            worker_runtime_env={
-                "env_vars": {"OMP_NUM_THREADS": str(run.execution.threads), **environment}
-            },
+            worker_runtime_env={"env_vars": _tuning(run.execution) | environment},
         ),
     )
+
+
+def _tuning(execution: Execution) -> dict[str, str]:
+    variables = {"OMP_NUM_THREADS": str(execution.threads)}
+    if execution.device == "cpu":
+        # Train calls us in a thread, and glibc hands a thread's freed memory back to the kernel, so
+        # each micro-batch would fault its activations in anew. Keep one heap, of huge pages.
+        heap = ("arena_max=1", "mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1")
+        variables["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{setting}" for setting in heap)
+    return variables
 
 
 def _summary(error: BaseException | None) -> str:

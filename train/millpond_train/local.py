@@ -14,6 +14,22 @@ import psutil
 _OBJECT_STORE_BYTES = 80 << 20  # about Ray's least; nothing but small messages goes through it
 # Ray's sockets lie some 70 characters below its folder, and a socket's path may have about 105.
 _LONGEST_TEMP_ROOT = 12
+# Each time that Ray wakes, it stalls all of a CPU worker's threads. One run needs few of its chores.
+_FEWER_CHORES = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "2000",
+    "RAY_object_manager_timer_freq_ms": "2000",
+    "RAY_local_fs_monitor_interval_ms": "2000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    "LOG_NAME_UPDATE_INTERVAL_S": "2",
+}
 
 
 def closed_environment() -> dict[str, str]:
@@ -49,7 +65,7 @@ def private_ray(cores: int) -> Iterator[dict[str, str]]:
         ignore_cleanup_errors=True,
     ) as folder:
         try:
-            with _environment(make_quiet_home(Path(folder))):
+            with _environment(make_quiet_home(Path(folder)) | _FEWER_CHORES):
                 ray.init(
                     address="local",
                     num_cpus=cores,

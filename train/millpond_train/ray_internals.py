@@ -9,6 +9,7 @@ from ray._common.utils import get_system_memory
 from ray._private.utils import get_num_cpus
 from ray.exceptions import RayError
 from ray.train.torch import TorchTrainer
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 
 _ABORT_SECONDS = 5
@@ -38,6 +39,15 @@ class AbortableTrainer(TorchTrainer):
     """Leaves signals to its caller, and lets another thread end the run."""
 
     _controller: Any = None
+    cluster_outlives_run = True
+
+    def _create_default_callbacks(self) -> list[Any]:
+        # The cleaner is a whole process, which polls a dashboard that a private Ray does not have.
+        return [
+            callback
+            for callback in super()._create_default_callbacks()
+            if self.cluster_outlives_run or not isinstance(callback, PlacementGroupCleanerCallback)
+        ]
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
         arguments["scaling_policy"] = _PlacementGroupOnly(self.scaling_config)

@@ -73,6 +73,7 @@ class Terminal(Observer):
         def advance_to(done: int) -> None:
             self.bar(label, done, total, f"{done / max(total, done, 1):.0%}")
 
+        self._logged_at = time.monotonic()
         yield advance_to
         self.clear()
 

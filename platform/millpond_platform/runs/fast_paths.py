@@ -7,3 +7,7 @@ class FastPath(StrEnum):
     FUSED_LORA = "fusedLora"
     CHUNKED_LOSS = "chunkedLoss"
     FOREST = "forest"
+
+
+# Rows of logits held at a time. With fewer, reading the head's weights becomes the bottleneck.
+LOGIT_CHUNK_ROWS = {"cpu": 384, "cuda": 1024}

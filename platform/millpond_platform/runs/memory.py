@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from millpond_platform.runs.fast_paths import FastPath
+from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS, FastPath
 from millpond_platform.runs.shape import ModelShape
 
 GIB = 1 << 30
@@ -11,7 +11,6 @@ GIB = 1 << 30
 _RUNTIME_BYTES = {"cpu": GIB * 3 // 4, "cuda": GIB * 3 // 2}
 # What the allocator holds beyond the live activations.
 _FRAGMENTATION = {"cpu": 1.5, "cuda": 1.15}
-_LOGIT_CHUNK_ROWS = {"cpu": 256, "cuda": 1024}
 
 
 @dataclass(frozen=True)
@@ -62,6 +61,6 @@ class MemoryModel:
     def _logits(self, tokens: int) -> float:
         vocabulary = self.shape.head.outputs
         if FastPath.CHUNKED_LOSS in self.fast_paths:
-            rows = min(tokens, _LOGIT_CHUNK_ROWS[self.device])
+            rows = min(tokens, LOGIT_CHUNK_ROWS[self.device])
             return rows * vocabulary * (self.value_bytes + 4)
         return tokens * vocabulary * (2 * self.value_bytes + 12)

@@ -7,11 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS
 from millpond_train.step.batch import Targets
-
-# Logits held at a time. Fewer rows would make reading the head's weights the bottleneck.
-_CPU_CHUNK_ROWS = 256
-_GPU_CHUNK_ROWS = 1024
 
 
 class Loss(NamedTuple):
@@ -64,7 +61,7 @@ class _ChunkedLoss(torch.autograd.Function):
         targets: Targets,
         rule: LogitRule,
     ) -> tuple[Tensor, Tensor]:
-        chunks = -(-len(hidden) // (_GPU_CHUNK_ROWS if hidden.is_cuda else _CPU_CHUNK_ROWS))
+        chunks = -(-len(hidden) // LOGIT_CHUNK_ROWS[hidden.device.type])
         size = -(-len(hidden) // chunks)
         scratch = hidden.new_empty(size, len(weight))
         hidden_grad = torch.empty_like(hidden)

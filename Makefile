@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: install demo test e2e lint
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	@echo "Teaching a small model to turn synthetic support tickets into a JSON form."
+	$(BIN)/millpond train examples/tickets.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct \
+		--epochs 1 --lr 1e-3 --samples 3 --out "$(DEMO_OUT)"
+
+test: install
+	$(BIN)/pytest --ignore tests/e2e
+
+e2e: install
+	$(BIN)/pytest tests/e2e
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,59 @@
+"""`millpond` under `ray job submit`, on one shared cluster."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from millpond_platform.runs.folder import RunFolder
+from support.cluster import ray_head
+from support.oracle import train_plainly
+from support.rows import read_jsonl
+
+
+@pytest.fixture(scope="module")
+def head():
+    with ray_head("--num-cpus=2", "--num-gpus=0") as head:
+        yield head
+
+
+def test_two_workers_train_and_the_run_shows_in_the_dashboard(head, tiny_model, sums, tmp_path):
+    out = tmp_path / "weekly"
+    flags = ["--workers", 2, "--precision", "fp32", "--epochs", 1, "--batch-size", 5, "--lr", 0.01]
+    done = head.submit("train", sums, "--model", tiny_model, "--out", out, *flags)
+    assert done.returncode == 0, done.stdout
+    assert re.search(r"Step 3/3  loss \d\.\d+  [\d,]+ tokens/s  0:00:00 left", done.stdout)
+    assert "TrainController" not in done.stdout
+    assert "TrainController" in (out / "attempts/1/ray.log").read_text()
+
+    losses, *_, after = train_plainly(RunFolder(str(out)))
+    assert [step["loss"] for step in read_jsonl(out / "metrics.jsonl")] == pytest.approx(
+        losses, rel=1e-4
+    )
+    result = json.loads((out / "result.json").read_text())
+    assert (result["status"], result["finalLoss"]) == ("succeeded", pytest.approx(after, rel=1e-4))
+
+    [run] = head.get("/api/train/v2/runs/v1")["train_runs"]
+    assert (run["name"], run["status"]) == ("millpond-weekly-1", "FINISHED")
+    assert len(run["attempts"][0]["workers"]) == 2
+
+
+def test_an_output_folder_that_ray_would_delete_is_refused(head, tiny_model, sums):
+    options = ["--working-dir", Path(sums).parent]
+    done = head.submit("train", sums.name, "--model", tiny_model, "--out", "run", options=options)
+    assert "temporary working directory" in done.stdout
+    assert "exit code 2" in done.stdout
+
+
+def test_a_busy_cluster_is_not_waited_for_without_end(head, tiny_model, sums, tmp_path):
+    # The job's own driver takes one of the two CPUs, so the second worker can never be placed.
+    variables = json.dumps({"env_vars": {"MILLPOND_WORKER_WAIT_SECONDS": "15"}})
+    options = ["--entrypoint-num-cpus", "1", "--runtime-env-json", variables]
+    done = head.submit(
+        "train", sums, "--model", tiny_model, "--out", tmp_path, "--workers", 2, options=options
+    )
+    assert "MILLPOND_WORKER_WAIT_SECONDS" in done.stdout
+    assert "exit code 1" in done.stdout
+    groups = head.get("/api/v0/placement_groups")["data"]["result"]["result"]
+    assert {group["state"] for group in groups} <= {"REMOVED"}

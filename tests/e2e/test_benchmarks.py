@@ -1,0 +1,42 @@
+"""The benchmarks run, and their two sides compute the same thing. No time is asserted."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.rows import write_jsonl
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+WITHOUT_THE_SERVICE_LIBRARIES = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(["ray", "deepspeed", "pydantic", "pyarrow"]))
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def run(*arguments):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_gpu_step_on_a_bare_machine():
+    script = BENCHMARKS / "gpu_step.py"
+    printed = run(
+        "-c", WITHOUT_THE_SERVICE_LIBRARIES, script, "--tiny", "--shared", 50, "--budget", 512
+    )
+    assert "x the speed" in printed
+    assert "is off" not in printed
+
+
+def test_the_peers_train_the_same_thing(tiny_model, tmp_path):
+    rows = [{"question": f"What is {n} + 1?", "answer": f"Count.\n#### {n + 1}"} for n in range(30)]
+    write_jsonl(tmp_path / "gsm8k_train.jsonl", rows)
+    flags = ["--model", tiny_model, "--workloads", "shared-prompt", "--rounds", 1, "--steps", 2]
+    printed = run(BENCHMARKS / "versus_peers.py", tmp_path, *flags)
+    ours, *theirs = map(float, re.findall(r"(\d\.\d{5})$", printed, re.MULTILINE))
+    assert theirs == pytest.approx([ours, ours], rel=1e-2)  # they may run in bf16

@@ -1,0 +1,184 @@
+"""`millpond train` with no cluster: its own Ray comes and goes, whatever ends the run."""
+
+import json
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from ipaddress import ip_address
+
+import psutil
+import pytest
+
+from support.cluster import BIN, kill_tree, ray_head, wait_until
+from support.rows import read_jsonl
+
+LONG = ["--epochs", 100, "--batch-size", 3, "--dropout", 0.1, "--checkpoint-every", 10]
+
+
+class Command:
+    def __init__(self, arguments, **options):
+        self.process = subprocess.Popen(
+            [BIN / "millpond", *map(str, arguments), "--json"],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            **options,
+        )
+        self.descendants = set()
+
+    def look(self):
+        with suppress(psutil.NoSuchProcess):
+            self.descendants.update(psutil.Process(self.process.pid).children(recursive=True))
+        return self.descendants
+
+    def wait_for(self, condition):
+        wait_until(lambda: (self.look(), condition())[1] or self.process.poll() is not None)
+        assert self.process.poll() is None, self.process.communicate()
+
+    def finish(self):
+        wait_until(lambda: (self.look(), self.process.poll() is not None)[1], seconds=300)
+        out, self.said = self.process.communicate()
+        wait_until(lambda: not [member for member in self.descendants if is_alive(member)], 10)
+        return self.process.returncode, json.loads(out or "null")
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def named(processes, name):
+    return [one for one in processes if is_alive(one) and name in " ".join(one.cmdline()[:1])]
+
+
+@pytest.fixture(scope="module")
+def start():
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Command(arguments, **options))
+        return started[-1]
+
+    yield start
+    for command in started:
+        if command.process.poll() is None:
+            kill_tree(command.process)
+
+
+@pytest.fixture(scope="module")
+def train(start, tiny_model, sums):
+    return lambda out, *flags, **options: start(
+        "train", sums, "--model", tiny_model, "--out", out, *flags, **options
+    )
+
+
+def has_checkpoint(out):
+    return lambda: any(out.glob("checkpoints/*/manifest.json"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(train, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    command = train(out, *LONG)
+    status, result = command.finish()
+    assert status == 0, command.said
+    assert result == json.loads((out / "result.json").read_text())
+    return result
+
+
+def test_ctrl_c_then_a_killed_worker_then_kill_9_and_still_the_same_bytes(
+    start, train, unbroken, tmp_path
+):
+    command = train(tmp_path, *LONG)
+    command.wait_for(has_checkpoint(tmp_path))
+    os.killpg(command.process.pid, signal.SIGINT)
+    status, result = command.finish()
+    assert (status, result["error"]["code"]) == (130, "interrupted")
+    assert any(tmp_path.glob(f"checkpoints/step-{result['steps']:07}-*"))
+
+    command = start("resume", tmp_path)
+    command.wait_for(lambda: any(tmp_path.glob("checkpoints/*-002/manifest.json")))
+    named(command.look(), "RayTrainWorker")[0].kill()
+    status, result = command.finish()
+    assert (status, result["error"]["code"]) == (1, "worker_failed")
+    assert "millpond resume" in command.said
+
+    command = start("resume", tmp_path)
+    command.wait_for(lambda: any(tmp_path.glob("checkpoints/*-003/manifest.json")))
+    command.process.kill()
+    command.finish()
+
+    status, result = start("resume", tmp_path).finish()
+    assert (status, result["adapterSha256"]) == (0, unbroken["adapterSha256"])
+    steps = [line["step"] for line in read_jsonl(tmp_path / "metrics.jsonl")]
+    assert steps == list(range(1, unbroken["steps"] + 1))
+    assert start("resume", tmp_path).finish() == (0, result)
+
+
+def test_it_is_private_and_leaves_another_ray_alone(train, tmp_path):
+    home = tmp_path / "home"
+    home.mkdir()
+    with ray_head("--num-cpus=1") as other:
+        environment = os.environ | {"RAY_ADDRESS": other.url, "HOME": str(home)}
+        command = train(tmp_path / "run", *LONG, env=environment)
+        command.wait_for(has_checkpoint(tmp_path / "run"))
+        daemons = named(command.look(), "gcs_server") + named(command.look(), "raylet")
+        listeners = [c for one in daemons for c in one.net_connections() if c.status == "LISTEN"]
+        addresses = [ip_address(listener.laddr.ip) for listener in listeners]
+        assert len(daemons) == 2 <= len(addresses)
+        assert all((getattr(at, "ipv4_mapped", None) or at).is_loopback for at in addresses)
+        ray_home = daemons[0].environ()["HOME"]
+        assert "ray_bootstrap_config.yaml" in os.listdir(ray_home)  # noqa: PTH208
+
+        (tmp_path / "run/stop").touch()
+        status, result = command.finish()
+        assert (status, result["status"]) == (0, "succeeded")
+        assert result["steps"] < result["plannedSteps"]
+        assert other.is_ready()
+        assert other.get("/api/jobs/") == []
+        assert not os.path.lexists(ray_home)
+        assert not list(home.glob("*ray*"))
+
+
+def test_ctrl_c_while_ray_is_starting(train, tmp_path):
+    command = train(tmp_path, *LONG)
+    command.wait_for(lambda: named(command.look(), "gcs_server"))
+    os.killpg(command.process.pid, signal.SIGINT)
+    status, result = command.finish()
+    assert (status, result["steps"]) == (130, 0)
+
+
+def test_a_hung_worker_is_ended_at_the_time_limit(train, tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("resourceLimits: {wallTimeMs: 8000}")
+    command = train(tmp_path / "run", "--recipe", recipe, *LONG)
+    command.wait_for((tmp_path / "run/attempts/1/events/000001.jsonl").exists)
+    named(command.look(), "RayTrainWorker")[0].suspend()
+    status, result = command.finish()
+    assert (status, result["error"]["code"]) == (1, "wall_time_exceeded")
+
+
+def test_a_workers_named_error_reaches_the_user(train, tmp_path):
+    command = train(tmp_path, "--lr", 1e30)
+    status, result = command.finish()
+    assert (status, result["error"]["code"]) == (1, "non_finite_loss")
+    assert "Traceback" not in command.said
+
+
+def test_more_workers_than_the_machine_or_the_cluster_has(train, tiny_model, sums, tmp_path):
+    one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), BIN / "millpond"]
+    arguments = ["train", sums, "--model", tiny_model, "--out", tmp_path / "run", "--workers", "2"]
+    no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([*one_core, *arguments], capture_output=True, text=True, env=no_gpu)
+    assert (done.returncode, "Use --workers 1" in done.stderr) == (2, True)
+    with ray_head("--num-cpus=4", "--num-gpus=1") as head:
+        output = head.submit(*arguments).stdout
+        assert "has 1 GPU" in output
+        assert "exit code 2" in output
+        assert not (tmp_path / "run").exists()
+        assert head.submit(*arguments[:-2], "--max-steps", 1).returncode == 0
+    assert json.loads((tmp_path / "run/run.json").read_text())["placement"] == {"resource": "GPU"}

@@ -1,0 +1,109 @@
+import dataclasses
+
+import numpy as np
+import pytest
+from transformers import LlamaConfig
+
+from millpond_platform.contracts.recipe import Extension
+from millpond_platform.data.tokens import Tokens
+from millpond_platform.errors import CapacityError
+from millpond_platform.runs.architecture import read_shape
+from millpond_platform.runs.execution import Hardware, choose_execution
+from millpond_platform.runs.memory import GIB
+from millpond_platform.runs.packing import Example
+from millpond_platform.runs.plan import TokenCounts
+from support.runs import CPU, prepare
+
+
+def gpu(gib):
+    return Hardware("cuda", "a GPU", gib * GIB, native_bf16=True, cores=16)
+
+
+@pytest.fixture(scope="module")
+def llama_8b(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama-8b")
+    LlamaConfig(
+        vocab_size=128_256, intermediate_size=14_336, num_key_value_heads=8
+    ).save_pretrained(folder)
+    return read_shape("llama-8b", folder)
+
+
+@pytest.fixture(scope="module")
+def choose(tiny_model, sums, llama_8b):
+    checked, prepared = prepare(tiny_model, sums)
+
+    def choose(
+        hardware, *, shape=llama_8b, length=1024, shared=0, limits=None, notes=None, **wishes
+    ):
+        ids = np.random.default_rng(0).integers(500, size=(16, length), dtype=np.int32)
+        ids[:, :shared] = 0
+        tokens = Tokens.of([[Example(row, np.arange(length) > shared)] for row in ids])
+        return choose_execution(
+            prepared.plan.model_copy(update={"train": TokenCounts.of(tokens)}),
+            tokens,
+            shape or checked.shape,
+            hardware,
+            Extension.model_validate(wishes),
+            checked.recipe.resource_limits.model_copy(update=limits),
+            ([] if notes is None else notes).append,
+        )
+
+    return choose
+
+
+def test_the_shape_is_read_without_weights(llama_8b):
+    assert llama_8b.parameters == 8_030_261_248
+    assert llama_8b.adapter_parameters(16, llama_8b.resolve_targets(["all-linear"])) == 41_943_040
+
+
+def test_memory_is_saved_only_as_far_as_it_must_be(choose):
+    roomy, tight = choose(gpu(141)), choose(gpu(40))
+    assert (roomy.zero, roomy.activation_checkpointing, roomy.token_budget) == (2, False, 8192)
+    assert (tight.zero, tight.activation_checkpointing) == (2, False)
+    assert 1023 <= tight.token_budget < 8192
+    long = choose(gpu(24), length=4096)
+    assert (long.zero, long.activation_checkpointing) == (2, True)
+
+
+def test_stage_3_only_when_the_model_fits_only_sharded(choose):
+    assert choose(gpu(24), workers=2).zero == 2
+    assert choose(gpu(16), workers=2).zero == 3
+    with pytest.raises(CapacityError, match="--max-length, --workers 2"):
+        choose(gpu(16))
+
+
+def test_the_budget_grows_to_keep_a_shared_prefix_shared(choose):
+    assert choose(CPU, shape=None, length=200).token_budget == 512
+    assert 1400 <= choose(CPU, shape=None, length=700, shared=600).token_budget < 1800
+
+
+def test_what_the_user_asks_for_is_granted(choose):
+    execution = choose(
+        gpu(141), zero=1, precision="fp32", tokenBudget=77, activationCheckpointing=True
+    )
+    assert (execution.zero, execution.precision) == (1, "fp32")
+    assert (execution.token_budget, execution.activation_checkpointing) == (77, True)
+
+
+def test_bf16_only_where_it_is_native(choose):
+    assert choose(CPU, shape=None).precision == "fp32"
+    assert choose(dataclasses.replace(CPU, native_bf16=True), shape=None).precision == "bf16"
+    with pytest.raises(CapacityError, match="--precision fp32"):
+        choose(dataclasses.replace(gpu(80), native_bf16=False), precision="bf16")
+
+
+def test_the_limits_are_ceilings(choose):
+    assert choose(gpu(80), workers=2).threads == 8
+    assert choose(gpu(80), limits={"cpu_threads": 3}).threads == 3
+    big = dataclasses.replace(CPU, memory_bytes=256 * GIB)
+    assert not choose(big).activation_checkpointing
+    assert choose(big, limits={"memory_bytes": 36 * GIB}).activation_checkpointing
+
+
+def test_a_fast_path_that_does_not_apply_is_off_with_its_reason(choose, llama_8b):
+    notes = []
+    shape = dataclasses.replace(llama_8b, fixed_rope_length=512)
+    execution = choose(gpu(80), shape=shape, notes=notes)
+    assert "forest" not in execution.fast_paths
+    assert execution.token_budget == 1
+    assert "longest example" in notes[0]

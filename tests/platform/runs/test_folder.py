@@ -1,0 +1,82 @@
+import errno
+import json
+import os
+
+import pytest
+
+from millpond_platform.errors import FolderError, ModelError
+from millpond_platform.runs.folder import RunFolder
+from millpond_platform.runs.model import find_pinned
+from support.models import save_model
+from support.runs import make_run, prepare
+
+
+@pytest.fixture
+def folder(tmp_path, tiny_model, sums):
+    return make_run(tmp_path / "run", tiny_model, sums)
+
+
+def test_the_plans_hash_covers_the_result_and_nothing_else(tmp_path, tiny_model, sums):
+    def plan_hash(**options):
+        return prepare(tiny_model, sums, scratch=tmp_path / "run", **options)[1].plan.sha256
+
+    limits = {"dataset": {"maxExamples": 100_000}, "resourceLimits": {"wallTimeMs": 5}}
+    assert plan_hash() == plan_hash(workers=2, zero=3, recipe=limits)
+    assert len({plan_hash(), plan_hash(lr=1e-3), plan_hash(seed=1), plan_hash(max_length=40)}) == 4
+
+
+def test_a_full_disk_leaves_the_last_good_checkpoints_and_nothing_else(folder, monkeypatch):
+    run = folder.run()
+    checkpoints = folder.checkpoints(run.plan)
+    for step in range(1, 31):
+        checkpoints.save(step, 1, run.execution, b"state %d" % step)
+
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        checkpoints.save(31, 1, run.execution, b"state 31")
+    assert checkpoints.latest(print).state == b"state 30"
+    assert len(list((folder.storage.local_path / "checkpoints").rglob("*"))) == 3 * 3
+
+
+def test_a_checkpoint_needs_its_manifest_and_its_plan(folder):
+    run = folder.run()
+    checkpoints = folder.checkpoints(run.plan)
+    names = [checkpoints.save(step, 1, run.execution, b"state") for step in (1, 2)]
+    folder.storage.remove(f"checkpoints/{names[1]}/manifest.json")
+    notes = []
+    assert checkpoints.latest(notes.append).manifest.step == 1
+    assert names[1] in notes[0]
+    other = run.plan.model_copy(update={"stop_token_ids": (0,)})
+    assert folder.checkpoints(other).latest(print) is None
+
+
+@pytest.mark.parametrize("name", ["run.json", "tokens/train.arrow", "tokens/chat_template.jinja"])
+def test_a_damaged_file_is_named(name, folder):
+    folder.storage.write(name, folder.storage.read(name)[:-9])
+    with pytest.raises(FolderError, match=f"{name} is damaged"):
+        folder.verify(folder.run().plan)
+
+
+def test_a_newer_format_is_refused_as_such(folder):
+    run = json.loads(folder.storage.read("run.json")) | {"format": "millpond.run.v2"}
+    folder.storage.write("run.json", json.dumps(run).encode())
+    with pytest.raises(FolderError, match="newer Millpond"):
+        folder.run()
+
+
+def test_one_command_at_a_time(folder):
+    with folder.locked(), pytest.raises(FolderError, match="being trained now"):
+        RunFolder(str(folder)).locked().__enter__()
+
+
+def test_a_model_that_has_changed_since_the_plan_is_refused(tmp_path, sums):
+    model = save_model(tmp_path / "model")
+    pin = make_run(tmp_path / "run", model, sums).run().plan.base_model
+    assert find_pinned(pin)[0].folder == model
+    weights = model / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + b"\0\0\0\0")
+    with pytest.raises(ModelError, match="have changed"):
+        find_pinned(pin)

@@ -1,0 +1,71 @@
+import pytest
+
+from millpond_platform.errors import RecipeError
+from millpond_platform.runs.request import UNPINNED, build_recipe
+
+YAML = """
+baseModel: {id: a/b, revision: main}
+lora: {rank: 4}
+optimizer:
+  learningRate: 5e-5   # YAML 1.1 would read this as text
+  seed: 3
+millpond: {zero: 1}
+"""
+
+
+def build(tmp_path, text, name="recipe.yaml", notes=None, **flags):
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return build_recipe(tmp_path / name, flags, ([] if notes is None else notes).append)
+
+
+def test_the_defaults():
+    recipe = build_recipe(None, {"model": "a/b"}, print)
+    assert (recipe.lora.rank, recipe.lora.alpha, recipe.lora.dropout) == (16, 32, 0)
+    optimizer = recipe.optimizer
+    assert (optimizer.epochs, optimizer.rows_a_step, optimizer.learning_rate) == (3, 8, 2e-4)
+    assert (recipe.dataset.max_examples, recipe.dataset.max_sequence_length) == (100_000, 8192)
+
+
+def test_a_flag_overrides_the_file_and_the_protocols_defaults_fill_it(tmp_path):
+    recipe = build(tmp_path, YAML, seed=0, lr=None)
+    assert (recipe.optimizer.seed, recipe.optimizer.learning_rate) == (0, 5e-5)
+    assert (recipe.lora.alpha, recipe.dataset.max_examples, recipe.millpond.zero) == (8, 1000, 1)
+
+
+def test_json_and_yaml_as_windows_saves_them(tmp_path):
+    expected = build(tmp_path, YAML)
+    assert build(tmp_path, "\ufeff" + YAML.replace("\n", "\r\n")) == expected
+    assert build(tmp_path, b"\xef\xbb\xbf" + expected.to_json(), "recipe.JSON") == expected
+
+
+def test_pins_go_with_their_model(tmp_path):
+    assert build(tmp_path, YAML, model="a/b").base_model.revision == "main"
+    assert build(tmp_path, YAML, model="c/d").base_model.revision == UNPINNED
+
+
+def test_an_unknown_key_is_ignored_with_a_note(tmp_path):
+    notes = []
+    assert build(tmp_path, YAML + "owner: me", notes=notes) == build(tmp_path, YAML)
+    assert "owner" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (YAML.replace("rank: 4", "rank: 300"), "lora.rank is '300'.*less than or equal to 256"),
+        (YAML.replace("learningRate", "learning_rate"), "Did you mean optimizer.learningRate"),
+        (YAML.replace("zero", "colour"), "millpond.colour"),
+        (YAML + "method: dpo", "method is 'dpo'.*'sft'"),
+        (YAML + "dataset: 3", "dataset must be a mapping"),
+        (YAML + "lora: {rank: 2}", "duplicate key"),
+        ("lora: [", "not valid JSON or YAML"),
+        ("", "holds no recipe"),
+        ("lora: {rank: 2}", "Give --model"),
+        (YAML.encode("utf-16"), "Save it as UTF-8"),
+        ("#" * (2 << 20), "over 1 MiB"),
+    ],
+    ids=range(11),
+)
+def test_a_bad_recipe_is_explained(text, message, tmp_path):
+    with pytest.raises(RecipeError, match=message):
+        build(tmp_path, text)

@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, tokenizers, rows and clusters."""

@@ -1,0 +1,87 @@
+"""A real Ray head with its dashboard, on loopback, and commands run as a user runs them."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.request import Request, urlopen
+
+import psutil
+
+from millpond_train.local import closed_environment, make_quiet_home
+from support.runs import free_port
+
+BIN = Path(sys.executable).parent
+
+
+@dataclass(frozen=True)
+class Head:
+    url: str
+    environment: dict
+    process: subprocess.Popen
+
+    def submit(self, *arguments, options=()):
+        command = [BIN / "ray", "job", "submit", "--address", self.url, *options, "--"]
+        return subprocess.run(
+            [*command, BIN / "millpond", *map(str, arguments)],
+            env=self.environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=300,
+        )
+
+    def get(self, path):
+        token = {"Authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}"}
+        with urlopen(Request(self.url + path, headers=token), timeout=30) as reply:
+            return json.load(reply)
+
+    def is_ready(self):
+        assert self.process.poll() is None, "the Ray head has exited"
+        with suppress(OSError, KeyError):
+            return bool(self.get("/api/v0/nodes")["data"]["result"]["result"])
+        return False
+
+
+@contextmanager
+def ray_head(*resources):
+    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as home:
+        environment = os.environ | closed_environment() | make_quiet_home(Path(home))
+        environment["CUDA_VISIBLE_DEVICES"] = "0" if "--num-gpus=1" in resources else ""
+        dashboard = free_port()
+        command = [
+            *(BIN / "ray", "start", "--head", "--block", f"--temp-dir={home}", *resources),
+            *(f"--port={free_port()}", f"--dashboard-port={dashboard}"),
+            f"--ray-client-server-port={free_port()}",
+            f"--dashboard-agent-listen-port={free_port()}",
+            *("--min-worker-port=0", "--max-worker-port=0", "--object-store-memory=90000000"),
+        ]
+        with Path(home, "head.log").open("w") as log:
+            process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        try:
+            head = Head(f"http://127.0.0.1:{dashboard}", environment, process)
+            wait_until(head.is_ready)
+            yield head
+        finally:
+            kill_tree(process)
+
+
+def kill_tree(process):
+    with suppress(psutil.NoSuchProcess):
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting for {condition} after {seconds} s"
+        time.sleep(0.2)
+    return value

@@ -1,0 +1,72 @@
+"""The same training in plain PyTorch, transformers and PEFT: one example at a time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from millpond_platform.runs.schedule import derived_seed
+
+
+def labels_of(example):
+    return np.where(example.trained, example.tokens, -100).tolist()
+
+
+def mean_loss(model, examples):
+    trained = sum(int(example.trained.sum()) for example in examples)
+    return sum(
+        model(
+            torch.tensor([example.tokens.tolist()], device=model.device),
+            labels=torch.tensor([labels_of(example)], device=model.device),
+            use_cache=False,
+        ).loss
+        * int(example.trained.sum())
+        / trained
+        for example in examples
+    )
+
+
+def train_plainly(folder):
+    """Each step's loss and gradient norm, and the held-out loss before and after."""
+    plan = folder.run().plan
+    base = AutoModelForCausalLM.from_pretrained(plan.base_model.id, dtype=torch.float32)
+    torch.manual_seed(derived_seed("adapter", plan.optimizer.seed))
+    lora = LoraConfig(
+        r=plan.lora.rank, lora_alpha=plan.lora.alpha, target_modules=plan.lora.target_modules
+    )
+    model = get_peft_model(base, lora).eval()
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    adam = torch.optim.AdamW(weights, betas=(0.9, 0.999), eps=1e-8, weight_decay=0)
+    tokens, held_out = folder.train_tokens(plan), _held_out(folder)
+    before = mean_loss(model, held_out).item()
+    losses, norms = [], []
+    for step in range(1, plan.schedule.steps + 1):
+        loss = mean_loss(model, tokens.examples_of(plan.schedule.rows_of(step)))
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(weights, 1.0).item())
+        adam.param_groups[0]["lr"] = plan.schedule.learning_rate(step)
+        adam.step()
+        adam.zero_grad()
+    return losses, norms, before, mean_loss(model, held_out).item()
+
+
+def losses_in_stock_peft(folders, scratch):
+    """Each run's adapter on its held-out rows, in a process that has never seen Millpond."""
+    arguments = []
+    for number, folder in enumerate(folders):
+        file = scratch / f"examples-{number}.json"
+        file.write_text(json.dumps([(e.tokens.tolist(), labels_of(e)) for e in _held_out(folder)]))
+        arguments += [f"{folder}/adapter", file]
+    script = Path(__file__).with_name("stock_peft.py")
+    return json.loads(subprocess.check_output([sys.executable, "-P", script, *arguments]))
+
+
+def _held_out(folder):
+    tokens = folder.held_out_tokens(folder.run().plan)
+    return tokens.examples_of(range(tokens.rows))

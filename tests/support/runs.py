@@ -1,0 +1,95 @@
+"""Real run folders, trained by the real worker under DeepSpeed and gloo, but without Ray."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from millpond_platform import errors
+from millpond_platform.data.request import DataRequest
+from millpond_platform.observer import Observer
+from millpond_platform.runs.execution import Hardware, choose_execution
+from millpond_platform.runs.folder import Placement, Run, RunFolder
+from millpond_platform.runs.prepare import check, make_plan
+from millpond_platform.runs.request import build_recipe
+from millpond_platform.settings import Settings
+
+CPU = Hardware("cpu", "a test CPU", 16 << 30, native_bf16=False, cores=2)
+
+
+def prepare(model, data, *, recipe=None, held_out=(), template=None, scratch=None, **flags):
+    file = None
+    if recipe:
+        file = scratch.with_name(f"{scratch.name}-recipe.json")
+        file.write_text(json.dumps(recipe))
+    built = build_recipe(file, {"model": str(model), **flags}, print)
+    request = DataRequest([data], held_out, template_file=template)
+    checked = check(built, request, Settings(), Observer())
+    return checked, make_plan(checked, skip_bad_rows=False, observer=Observer())
+
+
+def make_run(path, model, data, **options):
+    checked, prepared = prepare(model, data, scratch=path, **options)
+    settings, limits = checked.recipe.millpond, checked.recipe.resource_limits
+    execution = choose_execution(
+        prepared.plan, prepared.train, checked.shape, CPU, settings, limits, print
+    )
+    run = Run(
+        plan=prepared.plan,
+        limits=limits,
+        settings=settings,
+        execution=execution,
+        placement=Placement(resource="CPU"),
+    )
+    folder = RunFolder(str(path))
+    folder.create(run, prepared.train, prepared.held_out, prepared.template)
+    return folder
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def train_all(folders):
+    """One attempt at each run. A process trains many, since its imports take longer than they do."""
+    for workers in (1, 2):
+        batch = [folder for folder in folders if folder.run().execution.workers == workers]
+        if not batch:
+            continue
+        jobs = [(str(folder), folder.begin_attempt(folder.run())) for folder in batch]
+        outcomes = _run_workers(workers, jobs, Path(str(batch[0])).parent)
+        for folder, outcome in zip(batch, outcomes, strict=True):
+            error = outcome and getattr(errors, outcome[0])(outcome[1])
+            folder.end_attempt(folder.run().plan, error)
+
+
+def _run_workers(workers, jobs, scratch):
+    outcomes = scratch / "outcomes.json"
+    shared = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "WORLD_SIZE": str(workers),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    command = [
+        sys.executable,
+        "-P",
+        Path(__file__).with_name("gloo_worker.py"),
+        json.dumps(jobs),
+        outcomes,
+    ]
+    processes = [
+        subprocess.Popen(command, env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+        for rank in range(workers)
+    ]
+    try:
+        assert [process.wait(timeout=400) for process in processes] == [0] * workers
+    finally:
+        for process in processes:
+            process.kill()
+    return json.loads(outcomes.read_text())

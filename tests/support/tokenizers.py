@@ -1,0 +1,114 @@
+"""Small BPE tokenizers with each family's real special tokens, BOS rule and stock template."""
+
+from dataclasses import dataclass
+from importlib.metadata import distribution
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+CORPUS = [
+    "system user assistant model tool\n\nYou are a helpful assistant. Add the numbers, and count.",
+    "What is the answer? Green. The opposite of do is undo. undo undo\n\nHello\n\n\nthere  friend",
+    'Oslo is the capital. {"name": "tide", "arguments": {"port": "Brest"}} 0 1 2 3 4 5 6 7 8 9',
+]
+
+
+@dataclass(frozen=True)
+class Family:
+    special: tuple
+    eos: str
+    end_of_turn: str
+    bos: str | None = None
+    plain_added: tuple = ()
+    sentencepiece: bool = False
+    strips_after_special: bool = False
+
+
+_CHATML = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+_QWEN_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+CHATML = Family(_CHATML, "<|im_end|>", "<|im_end|>")
+QWEN = Family(_CHATML, "<|im_end|>", "<|im_end|>", None, (*_QWEN_TAGS, "<think>", "</think>"))
+LLAMA = Family(
+    ("<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>", "<|python_tag|>", "<|end_of_text|>"),
+    "<|eot_id|>",
+    "<|eot_id|>",
+    "<|begin_of_text|>",
+)
+GEMMA = Family(("<start_of_turn>", "<end_of_turn>"), "<eos>", "<end_of_turn>", "<bos>")
+MISTRAL = Family(
+    (
+        *("[INST]", "[/INST]", "[TOOL_CALLS]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
+        *("[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
+    ),
+    "</s>",
+    "</s>",
+    "<s>",
+    sentencepiece=True,
+)
+PHI3 = Family(
+    ("<|system|>", "<|user|>", "<|assistant|>", "<|end|>"),
+    "<|endoftext|>",
+    "<|end|>",
+    sentencepiece=True,
+    strips_after_special=True,
+)
+PHI4 = Family((*_CHATML, "<|im_sep|>"), "<|im_end|>", "<|im_end|>")
+PHI4_MINI = Family((*PHI3.special, "<|tool|>", "<|/tool|>"), "<|endoftext|>", "<|end|>")
+R1 = Family(
+    ("<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>"),
+    "<\uff5cend▁of▁sentence\uff5c>",
+    "<\uff5cend▁of▁sentence\uff5c>",
+    "<\uff5cbegin▁of▁sentence\uff5c>",
+    ("<think>", "</think>"),
+)
+
+FAMILIES = {
+    "smollm2": CHATML,
+    **dict.fromkeys(["llama3", "llama3_1", "llama3_2"], LLAMA),
+    **dict.fromkeys(["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink"], QWEN),
+    "qwen3_thinking_2507": QWEN,
+    **dict.fromkeys(["gemma", "gemma3"], GEMMA),
+    **dict.fromkeys(["mistral", "mistral_v2", "mistral_v3"], MISTRAL),
+    **dict.fromkeys(["phi3", "phi3_5"], PHI3),
+    "phi4": PHI4,
+    "phi4_mini": PHI4_MINI,
+    "deepseek_r1_distill": R1,
+}
+
+
+def template_file(name):
+    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
+
+
+def build_tokenizer(template="smollm2"):
+    family = FAMILIES[template]
+    backend = Tokenizer(models.BPE())
+    if family.sentencepiece:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        backend.decoder = decoders.Metaspace(prepend_scheme="first", split=False)
+        alphabet = [*map(chr, range(33, 127)), "\n", "é", "世"]
+    else:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=420, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(CORPUS * 3, trainer)
+    backend.add_special_tokens(
+        [
+            AddedToken(text, normalized=False, rstrip=family.strips_after_special)
+            for text in dict.fromkeys(filter(None, (*family.special, family.eos, family.bos)))
+        ]
+    )
+    backend.add_tokens([AddedToken(text, normalized=False) for text in family.plain_added])
+    if family.bos:
+        bos = [(family.bos, backend.token_to_id(family.bos))]
+        backend.post_processor = processors.TemplateProcessing(
+            single=f"{family.bos} $A", special_tokens=bos
+        )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=family.bos,
+        eos_token=family.eos,
+        pad_token=family.eos,
+        chat_template=template_file(template).read_text(),
+    )

@@ -1,0 +1,36 @@
+"""Fails when a private name of Ray's or DeepSpeed's moves."""
+
+import subprocess
+import sys
+
+OVERRIDES = """
+from ray.train.torch import TorchTrainer
+from millpond_train import ray_internals as ours
+
+for child, parent in [
+    (ours.AbortableTrainer, TorchTrainer),
+    (ours._PlacementGroupOnly, ours.FixedScalingPolicy),
+]:
+    private = [name for name, value in vars(child).items() if callable(value) and name[0] == "_"]
+    assert len(private) >= 3
+    for name in private:
+        assert hasattr(parent, name), name
+
+from ray.train.v2._internal.execution.controller import TrainController
+assert hasattr(TrainController, "abort")
+assert ours.usable_cores() >= 1 and ours.usable_memory_bytes() > 1 << 28
+
+import deepspeed
+from deepspeed.comm.torch import build_shm_op
+from millpond_train.deepspeed_internals import forbid_compiled_ops
+
+deepspeed.ops._probe_compatible_ops = None
+forbid_compiled_ops()
+assert build_shm_op() is None
+"""
+
+
+def test_the_private_names_that_we_use_are_still_there():
+    # In a process of its own: Ray reads its settings once, when it is imported.
+    done = subprocess.run([sys.executable, "-c", OVERRIDES], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,271 @@
+"""Whole runs under real DeepSpeed, on one and two gloo workers."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+from transformers import AutoTokenizer, GenerationConfig
+
+from millpond_platform.runs.events import EventReader, Note, Started
+from millpond_platform.runs.folder import RunFolder
+from support.models import save_model
+from support.oracle import losses_in_stock_peft, train_plainly
+from support.rows import read_jsonl, user, write_jsonl
+from support.runs import make_run, train_all
+from support.tokenizers import template_file
+
+# Eleven rows in steps of five: the last step has one row, fewer than there are workers.
+PLAN = {"epochs": 1, "batch_size": 5, "lr": 0.01, "rank": 4}
+DROPOUT = {
+    "epochs": 2,
+    "batch_size": 4,
+    "lr": 0.01,
+    "rank": 4,
+    "dropout": 0.2,
+    "checkpoint_every": 1,
+}
+
+
+def extension(**settings):
+    return {"recipe": {"millpond": settings}}
+
+
+EXECUTIONS = {
+    **{f"{n} x zero {z}": {"workers": n, "zero": z} for n in (1, 2) for z in (1, 2, 3)},
+    **{
+        f"budget 60, zero {z}": {"workers": 2, "zero": z, **extension(tokenBudget=60)}
+        for z in (1, 2, 3)
+    },
+    "budget 1": extension(tokenBudget=1),
+    "reference": {"reference": True},
+    "reference, zero 3": {"reference": True, "workers": 2, "zero": 3},
+    "checkpointing": extension(activationCheckpointing=True),
+    "checkpointing, zero 3": {"workers": 2, "zero": 3, **extension(activationCheckpointing=True)},
+    "accumulation": {"batch_size": 1, "grad_accum": 5},
+}
+RESUMED = {
+    f"{precision}, {workers} x zero {zero}": {
+        "precision": precision,
+        "workers": workers,
+        "zero": zero,
+    }
+    for precision, workers, zero in [
+        *(("fp32", 1, 2), ("fp32", 2, 3), ("bf16", 2, 1), ("bf16", 2, 2), ("bf16", 2, 3)),
+    ]
+}
+OTHER_MODELS = {"gpt2": {}, "qwen2": {"workers": 2, "zero": 3}, "lfm2": {"workers": 2}}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, tiny_model, sums):
+    root = tmp_path_factory.mktemp("runs")
+    made = {}
+
+    def add(name, options, model=tiny_model, data=sums):
+        made[name] = make_run(root / f"run {len(made)}", model, data, **options)
+
+    for name, options in EXECUTIONS.items():
+        add(name, PLAN | options)
+    for name, options in RESUMED.items():
+        add(name, DROPOUT | options | {"samples": 1})
+    for architecture, options in OTHER_MODELS.items():
+        add(architecture, PLAN | options, save_model(root / architecture, architecture))
+    add("portable", PLAN | {"workers": 2, "zero": 3, "checkpoint_every": 1})
+    add("head", PLAN | {"target_modules": ["lm_head", "q_proj"]})
+    add("diverging", PLAN | {"lr": 1e30, "workers": 2})
+    add("memory", PLAN | {"workers": 2, "recipe": {"resourceLimits": {"memoryBytes": 1 << 20}}})
+    add(
+        "time",
+        {
+            "epochs": 100,
+            "batch_size": 1,
+            "workers": 2,
+            "recipe": {"resourceLimits": {"wallTimeMs": 6000}},
+        },
+    )
+    add("frozen", DROPOUT | {"recipe": {"dataset": {"validationSplit": "frozen_eval"}}})
+    ping = write_jsonl(root / "ping.jsonl", [{"prompt": "ping", "completion": "pong"}])
+    gemma = save_model(root / "gemma", "llama", "gemma")
+    overfit = {"epochs": 60, "lr": 0.02, "held_out": [ping], "samples": 1}
+    add("ping", overfit | {"template": template_file("gemma3")}, gemma, ping)
+    train_all(made.values())
+    return made
+
+
+@pytest.fixture(scope="module")
+def resumed(runs, tmp_path_factory):
+    """Copies of finished runs, as a kill would have left them, and then trained to the end."""
+    root = tmp_path_factory.mktemp("resumed")
+    made = {}
+
+    def rewind(name, source, step, **changes):
+        path = Path(shutil.copytree(str(runs[source]), root / f"run {len(made)}"))
+        shutil.rmtree(path / "adapter")
+        for checkpoint in (path / "checkpoints").iterdir():
+            if json.loads((checkpoint / "manifest.json").read_text())["step"] > step:
+                shutil.rmtree(checkpoint)
+        run = json.loads((path / "run.json").read_text())
+        run["execution"] |= changes
+        (path / "run.json").write_text(json.dumps(run))
+        made[name] = RunFolder(str(path))
+        return path
+
+    for name in RESUMED:
+        rewind(name, name, 4)
+    rewind("on one worker", "portable", 1, workers=1, zero=1)
+    rewind("at the end", "fp32, 1 x zero 2", 6)
+    rewind("no checkpoint", "fp32, 1 x zero 2", 0)
+    newest = max((rewind("cut short", "fp32, 1 x zero 2", 5) / "checkpoints").iterdir())
+    (newest / "state.safetensors").write_bytes((newest / "state.safetensors").read_bytes()[:999])
+    train_all(made.values())
+    return made
+
+
+def metrics(folder, key):
+    return [line[key] for line in read_jsonl(Path(f"{folder}/metrics.jsonl"))]
+
+
+def events(folder, kind, attempt=1):
+    return [e for e in EventReader(folder.storage, attempt).read_new() if isinstance(e, kind)]
+
+
+def weights(folder):
+    return load_file(f"{folder}/adapter/adapter_model.safetensors")
+
+
+@pytest.mark.parametrize("name", [*EXECUTIONS, *OTHER_MODELS, "head"])
+def test_every_execution_trains_as_plain_pytorch_does(name, runs):
+    folder = runs[name]
+    losses, norms, before, after = train_plainly(folder)
+    result = folder.result()
+    assert (result.status, result.steps) == ("succeeded", 3)
+    assert metrics(folder, "loss") == pytest.approx(losses, rel=1e-4)
+    assert metrics(folder, "gradientNorm") == pytest.approx(norms, rel=1e-4)
+    assert (result.baseline_loss, result.final_loss) == pytest.approx((before, after), rel=1e-4)
+    assert max(norms) > 1, "clipping was never tried"
+
+
+def test_the_fast_paths_are_on_unless_something_is_in_the_way(runs):
+    def paths(name):
+        return set(runs[name].result().execution.fast_paths)
+
+    for name in ("1 x zero 2", "2 x zero 3", "bf16, 2 x zero 3", "gpt2", "qwen2"):
+        assert paths(name) == {"forest", "fusedLora", "chunkedLoss"}
+    assert paths("lfm2") == {"fusedLora", "chunkedLoss"}
+    assert paths("head") == {"forest", "fusedLora"}
+    assert paths("reference") == set()
+
+
+def test_under_stage_3_each_worker_holds_half_of_the_base(runs):
+    [whole], [shard] = (events(runs[name], Started) for name in ("2 x zero 2", "2 x zero 3"))
+    assert shard.base_weight_bytes == pytest.approx(whole.base_weight_bytes / 2, rel=0.02)
+
+
+def test_stock_peft_finds_the_held_out_loss_that_was_reported(runs, tmp_path):
+    folders = [runs[name] for name in ("1 x zero 2", "2 x zero 3", "head", "time", *OTHER_MODELS)]
+    reported = [folder.result().final_loss for folder in folders]
+    assert losses_in_stock_peft(folders, tmp_path) == pytest.approx(reported, rel=1e-5)
+
+
+def test_the_run_folder(runs):
+    folder = runs["fp32, 1 x zero 2"]
+    path, plan = Path(str(folder)), folder.run().plan
+    lines = read_jsonl(path / "metrics.jsonl")
+    assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
+    assert set(lines[0]) == {"step", "loss", "gradientNorm", "learningRate", "tokens", "seconds"}
+    assert sum(line["tokens"] for line in lines) == 2 * plan.train.tokens
+    content = (path / "adapter/adapter_model.safetensors").read_bytes()
+    assert folder.result().adapter_sha256 == hashlib.sha256(content).hexdigest()
+    saved = sorted((path / "checkpoints").iterdir())
+    assert [checkpoint.name[:12] for checkpoint in saved] == [f"step-000000{n}" for n in (4, 5, 6)]
+    assert (saved[0] / "state.safetensors").stat().st_size < 3.1 * len(content)
+
+
+def test_validation_rows_are_scored_each_epoch_and_frozen_ones_only_at_the_ends(runs):
+    def scored(name):
+        return [point.step for point in runs[name].result().held_out_losses]
+
+    assert scored("fp32, 1 x zero 2") == [0, 3, 6]
+    assert scored("frozen") == [0, 6]
+
+
+def test_bf16_keeps_fp32_master_weights(runs):
+    for name, weight in weights(runs["bf16, 2 x zero 2"]).items():
+        assert weight.dtype == torch.float32
+        assert not torch.equal(weight, weight.bfloat16().float()), name
+
+
+def test_bf16_gives_the_same_gradients_under_each_stage(runs):
+    first, *others = (metrics(runs[f"bf16, 2 x zero {z}"], "gradientNorm")[0] for z in (1, 2, 3))
+    assert others == pytest.approx([first, first], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", RESUMED)
+def test_a_resumed_run_gives_the_same_bytes_with_dropout_on(name, runs, resumed):
+    assert events(resumed[name], Started, attempt=2)[0].from_step == 4
+    assert resumed[name].result().adapter_sha256 == runs[name].result().adapter_sha256
+    assert metrics(resumed[name], "step") == [1, 2, 3, 4, 5, 6]
+    assert metrics(resumed[name], "loss") == metrics(runs[name], "loss")
+    assert resumed[name].result().samples == runs[name].result().samples != ()
+
+
+@pytest.mark.parametrize(
+    ("name", "step"), [("at the end", 6), ("no checkpoint", 0), ("cut short", 4)]
+)
+def test_resuming_from_whatever_is_left(name, step, runs, resumed):
+    unbroken = runs["fp32, 1 x zero 2"].result()
+    assert events(resumed[name], Started, attempt=2)[0].from_step == step
+    assert resumed[name].result().adapter_sha256 == unbroken.adapter_sha256
+    assert resumed[name].result().held_out_losses == unbroken.held_out_losses
+
+
+def test_a_damaged_checkpoint_is_named_in_an_event(resumed):
+    [note] = events(resumed["cut short"], Note, attempt=2)
+    assert "step-0000005" in note.text
+
+
+def test_a_checkpoint_loads_under_another_worker_count_and_stage(runs, resumed):
+    folder = resumed["on one worker"]
+    torch.testing.assert_close(weights(folder), weights(runs["portable"]), atol=1e-5, rtol=1e-3)
+    assert "within rounding" in events(folder, Note, attempt=2)[0].text
+
+
+@pytest.mark.parametrize(
+    ("name", "code"), [("diverging", "non_finite_loss"), ("memory", "memory_limit_exceeded")]
+)
+def test_a_failed_run_names_its_error_and_publishes_nothing(name, code, runs):
+    result = runs[name].result()
+    assert (result.status, result.error.code, result.adapter_sha256) == ("failed", code, None)
+    assert not runs[name].storage.exists("adapter")
+
+
+def test_at_the_time_limit_both_workers_stop_with_a_checkpoint_and_an_adapter(runs):
+    folder = runs["time"]
+    published = folder.history().published
+    assert published.out_of_time
+    assert 0 < published.step < folder.run().plan.schedule.steps
+    assert folder.checkpoints(folder.run().plan).latest(print).manifest.step == published.step
+
+
+def test_the_exported_folder_alone_prompts_and_stops_as_in_training(runs):
+    folder = runs["ping"]
+    adapter = f"{folder}/adapter"
+    tokenizer = AutoTokenizer.from_pretrained(adapter)
+    assert tokenizer.chat_template == template_file("gemma3").read_text()
+    prompt = tokenizer.apply_chat_template(
+        [user("ping")], add_generation_prompt=True, return_tensors="pt"
+    )
+    config = GenerationConfig.from_pretrained(adapter, max_new_tokens=20)
+    model = AutoPeftModelForCausalLM.from_pretrained(adapter)
+    [output] = model.generate(**prompt, generation_config=config).tolist()
+
+    [example] = folder.train_tokens(folder.run().plan).examples_of([0])
+    assert output == example.tokens.tolist()
+    assert tokenizer.decode(example.tokens[example.trained]) == "pong<end_of_turn>"
+    [sample] = folder.result().samples
+    assert sample.before != sample.after == sample.expected == "pong"
