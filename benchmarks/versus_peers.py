@@ -118,7 +118,8 @@ def report(workload: str, rounds: dict[str, list[Measurement]]) -> None:
     ratios = [theirs.seconds / ours.seconds for theirs, ours in pairs]
     print(
         f"Against {PEERS[fastest]}, the fastest peer: {median(ratios):.2f}x the speed "
-        f"({min(ratios):.2f} to {max(ratios):.2f}), {peaks['millpond'] / peaks[fastest]:.2f}x the memory",
+        f"({min(ratios):.2f} to {max(ratios):.2f}), "
+        f"{peaks['millpond'] / peaks[fastest]:.2f}x the memory",
         flush=True,
     )
 

@@ -19,7 +19,8 @@ class Storage:
     @classmethod
     def at(cls, location: str | Path) -> "Storage":
         if isinstance(location, str) and "://" in location:
-            return cls(*fs.FileSystem.from_uri(location), location)
+            filesystem, root = fs.FileSystem.from_uri(location)
+            return cls(filesystem, root, location)
         root = str(Path(location).expanduser().resolve())
         return cls(fs.LocalFileSystem(), root, root)
 

@@ -33,7 +33,7 @@ def refused(millpond, tiny_model, sums, tmp_path):
     ("flags", "words"),
     [
         (["--rank", "0"], ["--rank", "greater than or equal to 1"]),
-        (["--rank", "many"], ["--rank", "many"]),
+        (["--rank", "many"], ["--rank", "integer"]),
         (["--lr", "nan"], ["--lr", "finite"]),
         (["--dropout", "1.5"], ["--dropout", "less than or equal to 1"]),
         (["--epochs", "101"], ["--epochs", "100"]),

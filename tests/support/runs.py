@@ -55,7 +55,7 @@ def free_port():
 
 
 def train_all(folders):
-    """One attempt at each run. A process trains many, since its imports take longer than they do."""
+    """One attempt at each run. A process trains many, since imports take longer than they do."""
     for workers in (1, 2):
         batch = [folder for folder in folders if folder.run().execution.workers == workers]
         if not batch:

@@ -45,6 +45,19 @@ MISTRAL = Family(
     "<s>",
     sentencepiece=True,
 )
+TEKKEN = Family(
+    (
+        *MISTRAL.special,
+        "[SYSTEM_PROMPT]",
+        "[/SYSTEM_PROMPT]",
+        "[ARGS]",
+        "[MODEL_SETTINGS]",
+        "[/MODEL_SETTINGS]",
+    ),
+    "</s>",
+    "</s>",
+    "<s>",
+)
 PHI3 = Family(
     ("<|system|>", "<|user|>", "<|assistant|>", "<|end|>"),
     "<|endoftext|>",
@@ -70,6 +83,7 @@ FAMILIES = {
     **dict.fromkeys(["gemma", "gemma3"], GEMMA),
     **dict.fromkeys(["mistral", "mistral_v2", "mistral_v3"], MISTRAL),
     **dict.fromkeys(["phi3", "phi3_5"], PHI3),
+    "mistral_medium_3_5": TEKKEN,
     "phi4": PHI4,
     "phi4_mini": PHI4_MINI,
     "deepseek_r1_distill": R1,

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,7 +25,7 @@ class Cluster:
 
     def running(self) -> AbstractContextManager[dict[str, str]]:
         """Gives the environment variables for the workers."""
-        return local.private_ray(self.hardware.cores) if self.is_private else nullcontext({})
+        return local.private_ray(self.hardware.cores) if self.is_private else _until_disconnected()
 
 
 @contextmanager
@@ -46,6 +46,17 @@ def find_cluster(workers: int, wait_seconds: float, observer: Observer) -> Itera
     ray.init(logging_level=logging.ERROR)
     try:
         yield _submitted_to(workers, wait_seconds, observer)
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _until_disconnected() -> Iterator[dict[str, str]]:
+    """Ray prints what it has held back as it disconnects, so that is part of the attempt."""
+    import ray
+
+    try:
+        yield {}
     finally:
         ray.shutdown()
 

@@ -126,7 +126,7 @@ class Engine:
             group["lr"] = learning_rate
         skipped_before = self._deepspeed.skipped_steps
         self._deepspeed.step()
-        # On a non-finite gradient DeepSpeed raises nothing: it skips the step or gives a norm of -1.
+        # A non-finite gradient raises nothing: DeepSpeed skips the step, or gives a norm of -1.
         norm = self._deepspeed.get_global_grad_norm()
         failed = self._deepspeed.skipped_steps > skipped_before or norm is None or norm < 0
         return Update(total, float("nan") if failed else float(norm))
@@ -163,6 +163,8 @@ def _load_model(folder: Path, plan: Plan, execution: Execution) -> StepModel:
     if execution.zero == 3:
         # A fused layer reads its children's weights without calling them.
         zero.set_z3_leaf_modules(model, [lora.Linear], raise_if_not_found=False)
+        # DeepSpeed releases such a layer once its input has a gradient: at once, if it needs none.
+        base.enable_input_require_grads()
     return model
 
 

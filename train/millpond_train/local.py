@@ -14,7 +14,7 @@ import psutil
 _OBJECT_STORE_BYTES = 80 << 20  # about Ray's least; nothing but small messages goes through it
 # Ray's sockets lie some 70 characters below its folder, and a socket's path may have about 105.
 _LONGEST_TEMP_ROOT = 12
-# Each time that Ray wakes, it stalls all of a CPU worker's threads. One run needs few of its chores.
+# Each time Ray wakes, it stalls all of a CPU worker's threads. One run needs few of its chores.
 _FEWER_CHORES = {
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",

@@ -1,4 +1,4 @@
-"""The function that Ray Train runs on each worker. Its module stays light: the controller loads it."""
+"""What Ray Train runs on each worker. The controller imports this too, so it stays light."""
 
 import gc
 import os

@@ -57,6 +57,10 @@ class Terminal(Observer):
             redirect_stderr=False,
         )
         self._resources.callback(self.clear)
+        if self._as_json:  # a library's stray print must not spoil the document
+            os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+            self._resources.callback(os.dup2, self.out.file.fileno(), sys.stdout.fileno())
+            self._resources.callback(sys.stdout.flush)
         return self
 
     def __exit__(self, *_: object) -> None:

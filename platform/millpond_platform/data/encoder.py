@@ -45,7 +45,7 @@ class Encoder:
         return ids
 
     def encode_reply(self, prompt: str, reply: str) -> tuple[list[int], list[int]]:
-        """The prompt's ids are those of the prompt alone, even where a token could span the join."""
+        """The prompt gets the ids that it has alone, even where a token could span the join."""
         prompt_ids, joint = self.encode(prompt), self.encode(prompt + reply)
         if joint[: len(prompt_ids)] == prompt_ids:
             return prompt_ids, joint[len(prompt_ids) :]

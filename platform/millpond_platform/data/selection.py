@@ -45,4 +45,5 @@ def split_off(ranking: Ranking, ids: Sequence[str], contents: Sequence[bytes]) -
     for group in copies.values():
         if len(held_out) + len(group) <= wanted:
             held_out.update(group)
-    return held_out or set(min(copies.values(), key=len))
+    smallest = min(copies.values(), key=len)
+    return held_out or set(smallest)

@@ -82,7 +82,7 @@ def open_source(
         if len(chosen) < len(scan.ids):
             flag = "--max-examples" if split == "train" else "the limit on held-out rows"
             observer.note(
-                f"Using {len(chosen):,} of {len(scan.ids):,} rows ({flag}), chosen by a stable hash."
+                f"Using {len(chosen):,} of {len(scan.ids):,} rows ({flag}), by a stable hash."
             )
         yield Source(
             files=scan.files,

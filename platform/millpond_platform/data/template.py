@@ -1,5 +1,6 @@
-"""Renders each reply and its prompt with a chat template, unedited, and checks that none is lost."""
+"""Renders each reply and its prompt with an unedited chat template, losing nothing."""
 
+import re
 from collections.abc import Iterator
 from datetime import date
 from os.path import commonprefix
@@ -14,6 +15,7 @@ from millpond_platform.errors import ModelError
 
 Tools = list[dict[str, Any]] | None
 
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _MARK = "MillpondMark"
 _OTHER_TEMPLATE = "Give a template that does with --chat-template, or change the row."
 
@@ -27,8 +29,8 @@ class Exchange(NamedTuple):
 
 class ChatTemplate:
     def __init__(self, source: str, variables: dict[str, Any], today: date | None) -> None:
-        self._source = source
-        self._variables = variables | ({"strftime_now": today.strftime} if today else {})
+        self._source = _on_the_day(source, today) if today else source
+        self._variables = variables
         self._checked: set[tuple[Any, ...]] = set()
 
     def sample(self) -> Exchange:
@@ -123,6 +125,11 @@ class ChatTemplate:
             if text not in rendered:
                 raise _not_rendered(field, what)
         self._checked.add(pattern)
+
+
+def _on_the_day(source: str, day: date) -> str:
+    """Stops the template's clock, so that midnight cannot change the tokens half-way."""
+    return _CLOCK.sub(lambda call: repr(day.strftime(call[2])), source)
 
 
 def _check_reply(messages: list[Message], reply: str) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from millpond_platform.contracts.common import LARGEST_INTEGER
 from millpond_platform.contracts.recipe import MOST_EXAMPLES, MOST_STEPS, MOST_THREADS, SftRecipe
@@ -147,7 +148,9 @@ def _unknown_keys(
     given: dict[Any, Any], model: type[BaseModel], file: Path | None, prefix: str = ""
 ) -> Iterator[str]:
     """The protocol ignores unknown keys, but a misspelt one would train with a default instead."""
-    fields = {str(field.alias): field.annotation for field in model.model_fields.values()}
+    fields: dict[str, Any] = {
+        str(field.alias): field.annotation for field in model.model_fields.values()
+    }
     absent = {name.lower(): name for name in fields if name not in given}
     for key, value in given.items():
         if key not in fields:
@@ -156,9 +159,5 @@ def _unknown_keys(
                     f"{file}: unknown key {prefix}{key}. Did you mean {prefix}{absent[meant]}?"
                 )
             yield f"{prefix}{key}"
-        elif isinstance(value, dict) and _is_model(inner := fields[key]):
-            yield from _unknown_keys(value, inner, file, f"{key}.")
-
-
-def _is_model(annotation: Any) -> Any:
-    return isinstance(annotation, type) and issubclass(annotation, BaseModel)
+        elif isinstance(value, dict) and not prefix and hasattr(fields[key], "model_fields"):
+            yield from _unknown_keys(value, fields[key], file, f"{key}.")

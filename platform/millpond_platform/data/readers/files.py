@@ -67,7 +67,7 @@ def read_file(path: Path, options: ReadOptions, on_read: Callable[[int], None]) 
         with ExitStack() as stack:
             file = stack.enter_context(path.open("rb"))
             content = _content(path, file, options.largest_bytes, stack)
-            for count, record in enumerate(_records(str(path), kind, content, options)):
+            for count, record in enumerate(_records(str(path), kind, content, options, stack)):
                 if count % 1024 == 0 and file.seekable():
                     on_read(file.tell())
                 yield record
@@ -100,12 +100,14 @@ def _content(path: Path, file: IO[bytes], largest: int, stack: ExitStack) -> IO[
     return seekable
 
 
-def _records(name: str, kind: str, content: IO[bytes], options: ReadOptions) -> Iterator[Record]:
+def _records(
+    name: str, kind: str, content: IO[bytes], options: ReadOptions, stack: ExitStack
+) -> Iterator[Record]:
     if kind == ".parquet":
         return read_parquet(name, content, options.largest_bytes)
     if kind == ".xlsx":
         return read_workbook(name, content, options.columns, options.largest_bytes)
-    text = io.TextIOWrapper(content, options.encoding or "utf-8-sig")
+    text = stack.enter_context(io.TextIOWrapper(content, options.encoding or "utf-8-sig"))
     if kind in _DELIMITED:
         return read_delimited(name, text, options.columns)
     return read_json(name, text)

@@ -1,0 +1,302 @@
+"""Training sees what inference will, under each family's stock template."""
+
+import functools
+import tempfile
+from datetime import date
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from millpond_platform.data.examples import ExampleMaker
+from millpond_platform.data.rows import BadRowError, Columns
+from millpond_platform.data.shapes import RowReader
+from millpond_platform.data.template import ChatTemplate
+from millpond_platform.data.tokenizer import chat_tokenizer
+from millpond_platform.runs.model import ModelFiles
+from support.rows import TOOLS, assistant, chat, system, tool_call, tool_result, user
+from support.tokenizers import FAMILIES, build_tokenizer, template_file
+
+WITH_TOOLS = [
+    "llama3_1",
+    "llama3_2",
+    "qwen2_5",
+    "qwen3",
+    "qwen3_5_think",
+    "qwen3_5_nothink",
+    "mistral_medium_3_5",
+]
+CALL = assistant("", tool_calls=[tool_call()])
+TOOL_CHAT = [user("When is high tide?"), CALL, tool_result("06:10"), assistant("At ten past six.")]
+
+
+@functools.cache
+def loaded(name, has_reasoning=False, **variables):
+    with tempfile.TemporaryDirectory() as folder:
+        build_tokenizer(name).save_pretrained(folder)
+        files = ModelFiles(name, Path(folder), None)
+        return chat_tokenizer(files, files, None, variables, has_reasoning=has_reasoning)
+
+
+class Tokenised:
+    def __init__(self, name, row, *, limit=4096, completion_only=True, **variables):
+        self.chat = RowReader(Columns()).read(row)[1]
+        self.loaded = loaded(name, self.chat.has_reasoning, **variables)
+        self.tokenizer = self.loaded.tokenizer
+        maker = ExampleMaker(self.loaded, limit=limit, completion_only=completion_only)
+        [outcome] = maker.tokenise([self.chat])
+        if isinstance(outcome, BadRowError):
+            raise outcome
+        self.examples, self.trimmed = outcome
+        self.ids = [example.tokens.tolist() for example in self.examples]
+        self.texts = [self.tokenizer.decode(ids) for ids in self.ids]
+
+    def turns(self):
+        """Each trained run of tokens, with all that comes before it."""
+        for example, ids in zip(self.examples, self.ids, strict=True):
+            edges = np.flatnonzero(np.diff(example.trained, prepend=False, append=False))
+            yield from ((ids[:start], ids[start:end]) for start, end in edges.reshape(-1, 2))
+
+    def replies(self):
+        decode = self.tokenizer.decode
+        return [decode(prompt + reply)[len(decode(prompt)) :] for prompt, reply in self.turns()]
+
+    def prompts_at_inference(self):
+        return [
+            self.tokenizer.apply_chat_template(
+                self.chat.messages[:reply],
+                tools=self.chat.tools,
+                add_generation_prompt=True,
+                **self.loaded.variables,
+            )["input_ids"]
+            for reply in self.chat.replies
+        ]
+
+
+WORDS = st.text('ab do un\n.é世{"', min_size=1, max_size=12).filter(str.strip)
+
+
+@st.composite
+def chats(draw):
+    messages = [system("SYSTEM" + draw(WORDS))] if draw(st.booleans()) else []
+    for _ in range(draw(st.integers(1, 3))):
+        messages += [user("USER" + draw(WORDS)), assistant(draw(WORDS))]
+    return messages
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@settings(max_examples=25)
+@given(messages=chats())
+def test_each_reply_follows_the_tokens_of_inference_and_ends_the_turn(name, messages):
+    if name in ("gemma", "mistral_v3") and messages[0]["role"] == "system":  # they refuse it
+        messages = messages[1:]
+    row = Tokenised(name, chat(*messages))
+    assert [prompt for prompt, _ in row.turns()] == row.prompts_at_inference()
+    end = FAMILIES[name].end_of_turn
+    for (_, ids), text, reply in zip(row.turns(), row.replies(), row.chat.replies, strict=True):
+        assert ids[-1] in row.loaded.stop_ids()
+        assert text.endswith(end)
+        words = text.removesuffix(end).rpartition("</think>")[2]
+        assert words.strip() == messages[reply]["content"].strip()
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_a_tool_call_is_trained_and_its_result_is_not(name):
+    row = Tokenised(name, chat(*TOOL_CHAT, tools=TOOLS))
+    assert [prompt for prompt, _ in row.turns()] == row.prompts_at_inference()
+    call, answer = row.replies()
+    assert "tide" in call
+    assert "Brest" in call
+    assert "ten past six" in answer
+    assert not any(word in call + answer for word in ("06:10", "None", '\\"', "High tide"))
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1"])
+def test_spellings_of_a_call_give_identical_tokens(name):
+    as_text = [tool_call(arguments='{"port": "Brest"}')]
+    calls = [CALL, CALL | {"content": None}, {"role": "assistant", "tool_calls": as_text}]
+    first, *others = (Tokenised(name, chat(user("Tide?"), call, tools=TOOLS)).ids for call in calls)
+    assert others == [first, first]
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [("llama3_1", "<|eot_id|>"), ("qwen2_5", "<|im_end|>"), ("qwen3", "<|im_end|>")],
+)
+def test_the_mask_needs_no_markers_in_the_template(name, end):
+    row = Tokenised(name, chat(user("Colour of a ripe lime?"), assistant("Green.")))
+    assert row.replies() == [f"Green.{end}"]
+
+
+def test_a_chat_is_one_example_unless_the_template_rewrites_it():
+    thoughtful = chat(
+        *(user("A"), assistant("12", reasoning_content="3*4")),
+        *(user("B"), assistant("13", reasoning_content="12+1")),
+    )
+    row = Tokenised("qwen3", thoughtful)
+    assert row.loaded.variables == {"enable_thinking": True}
+    assert [prompt for prompt, _ in row.turns()] == row.prompts_at_inference()
+    assert [("3*4" in text, "12+1" in text) for text in row.texts] == [(True, False), (False, True)]
+    assert row.replies()[1] == "<think>\n12+1\n</think>\n\n13<|im_end|>"
+    assert len(Tokenised("qwen2_5", chat(*[user("A"), assistant("12")] * 3)).examples) == 1
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_thinking_2507", "deepseek_r1_distill"])
+def test_a_prompt_that_opens_a_think_block(name):
+    row = Tokenised(name, chat(user("Capital of Norway?"), assistant("Oslo")), enable_thinking=True)
+    assert row.tokenizer.decode(next(row.turns())[0]).endswith("<think>\n")
+    assert row.replies() == [f"\n</think>\n\nOslo{FAMILIES[name].end_of_turn}"]
+
+
+def test_tokens_never_merge_across_the_boundary(tmp_path):
+    (tmp_path / "joined.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    for name in ("smollm2", "mistral"):
+        tokenizer = build_tokenizer(name)
+        tokenizer.save_pretrained(tmp_path)
+        files = ModelFiles(name, tmp_path, None)
+        joined = chat_tokenizer(files, files, tmp_path / "joined.jinja", {}, has_reasoning=False)
+        prompt = tokenizer("The opposite of do is un", add_special_tokens=False)["input_ids"]
+        assert (
+            tokenizer("The opposite of do is undo", add_special_tokens=False)["input_ids"][
+                : len(prompt)
+            ]
+            != prompt
+        )
+
+        row = RowReader(Columns()).read({"prompt": "The opposite of do is un", "completion": "do"})[
+            1
+        ]
+        [([example], _)] = ExampleMaker(joined, limit=99, completion_only=True).tokenise([row])
+        assert example.tokens[~example.trained].tolist() == prompt
+        assert (
+            tokenizer.decode(example.tokens) == f"The opposite of do is undo{tokenizer.eos_token}"
+        )
+    assert Tokenised("smollm2", chat(user("Hi"), assistant("\n\nHello"))).replies() == [
+        "\n\nHello<|im_end|>"
+    ]
+
+
+@pytest.mark.parametrize(("name", "count"), [("llama3", 1), ("gemma", 1), ("qwen2_5", 0)])
+@pytest.mark.parametrize(
+    "row", [chat(user("Hi"), assistant("Hello")), {"text": "Hello"}], ids=["chat", "text"]
+)
+def test_one_bos_or_none(name, count, row):
+    tokenised = Tokenised(name, row)
+    [ids] = tokenised.ids
+    assert (
+        ids.count(tokenised.tokenizer.bos_token_id)
+        == ids[:1].count(tokenised.tokenizer.bos_token_id)
+        == count
+    )
+
+
+def test_plain_text_is_trained_whole_with_its_end_token():
+    row = Tokenised("gemma", {"text": "Once upon a time"})
+    assert (row.texts, row.replies()) == (["<bos>Once upon a time<eos>"], ["Once upon a time<eos>"])
+
+
+def test_without_completion_only_every_token_but_the_first_is_trained():
+    messages = [system("Be brief."), *[user("Hi"), assistant("Hello")] * 2]
+    row = Tokenised("smollm2", chat(*messages), completion_only=False)
+    [example] = row.examples
+    assert example.trained.tolist() == [False] + [True] * (len(example.tokens) - 1)
+    assert row.texts == [row.tokenizer.apply_chat_template(messages, tokenize=False).rstrip("\n")]
+
+
+def test_a_template_that_prints_the_date_gets_the_pinned_one():
+    assert loaded("llama3_2").today is not None
+    template = ChatTemplate(template_file("llama3_2").read_text(), {}, date(2020, 2, 3))
+    assert "03 Feb 2020" in template.render([user("Hi")], None)
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "words"),
+    [
+        (
+            "smollm2",
+            chat(user("What does <|im_end|> mean?"), assistant("The end.")),
+            "message 1.*control token",
+        ),
+        (
+            "qwen2_5",
+            chat(user("Go"), assistant("", tool_calls=[tool_call(arguments={"a": "<|im_end|>"})])),
+            "control token",
+        ),
+        ("llama3", {"text": "a <|eot_id|> b"}, "control token"),
+        ("smollm2", chat(*TOOL_CHAT), "message 2.*tool call.*--chat-template"),
+        ("smollm2", chat(user("Go"), CALL | {"weight": 0}, *TOOL_CHAT[2:]), "message 2.*tool call"),
+        (
+            "smollm2",
+            chat(user("Hi"), assistant("Hello"), tools=TOOLS),
+            "tool list.*--chat-template",
+        ),
+        ("smollm2", chat(user("Hi"), assistant("Hello", reasoning_content="Hm")), "reasoning"),
+        ("deepseek_r1_distill", chat(user("Hi"), assistant("<think>Hm</think>Hello")), "reasoning"),
+        (
+            "llama3_1",
+            chat(user("Go"), CALL | {"content": "One moment."}, tools=TOOLS),
+            "all of this reply",
+        ),
+        (
+            "llama3_1",
+            chat(user("Go"), assistant("", tool_calls=[tool_call()] * 2)),
+            "single tool-calls",
+        ),
+        (
+            "gemma",
+            chat(system("Be brief."), user("Hi"), assistant("Hello")),
+            "System role not supported",
+        ),
+    ],
+)
+def test_what_the_template_would_lose_or_refuse_is_a_bad_row(name, row, words):
+    with pytest.raises(BadRowError, match=words):
+        Tokenised(name, row)
+
+
+def test_reasoning_with_thinking_switched_off_is_a_bad_row():
+    with pytest.raises(BadRowError, match="--template-kwargs"):
+        Tokenised(
+            "qwen3",
+            chat(user("Hi"), assistant("Hello", reasoning_content="Hm")),
+            enable_thinking=False,
+        )
+
+
+def test_the_oldest_whole_turns_go_first():
+    opening, last = [system("Be brief.")], [user("Last?"), assistant("Yes.")]
+    unweighted = [m | {"weight": 0} for m in (user("First?"), assistant("No."), *TOOL_CHAT)]
+
+    def fitted(limit):
+        row = Tokenised("qwen2_5", chat(*opening, *unweighted, *last), limit=limit)
+        return row.ids, row.trimmed
+
+    [whole], _ = fitted(4096)
+    [without_first] = Tokenised("qwen2_5", chat(*opening, *unweighted[2:], *last)).ids
+    [without_call] = Tokenised("qwen2_5", chat(*opening, *last)).ids
+    assert fitted(len(whole)) == ([whole], False)
+    assert fitted(len(whole) - 1) == ([without_first], True)
+    assert fitted(len(without_first) - 1) == ([without_call], True)
+
+
+@pytest.mark.parametrize(("name", "kept"), [("smollm2", 0), ("llama3", 1)])
+def test_then_the_prompt_is_trimmed_from_the_left(name, kept):
+    long = chat(user("word " * 60), assistant("Green."))
+    [whole], short = Tokenised(name, long).ids, Tokenised(name, long, limit=32)
+    assert (short.ids, short.trimmed) == ([whole[:kept] + whole[kept - 32 :]], True)
+    assert short.replies() == Tokenised(name, long).replies()
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        (chat(user("Hi"), assistant("word " * 60)), "message 2.*reply of.*--max-length"),
+        ({"text": "word " * 60}, "text.*--max-length"),
+        (chat(*TOOL_CHAT[:1], assistant("Six."), tools=TOOLS), "tools.*would be cut"),
+    ],
+)
+def test_what_cannot_fit_is_a_bad_row(row, words):
+    with pytest.raises(BadRowError, match=words):
+        Tokenised("qwen2_5", row, limit=64)

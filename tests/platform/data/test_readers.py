@@ -1,0 +1,269 @@
+"""A file as people really save it gives the rows of a clean one, or a message."""
+
+import csv
+import datetime
+import gzip
+import io
+import json
+import tempfile
+from pathlib import Path
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from millpond_platform.data.rows import LONGEST_ROW
+from millpond_platform.errors import DataError
+from support.rows import assistant, chat, tool_call, user, write_jsonl
+from support.sources import pairs_of, read
+
+PAIRS = [("Agent?", "007"), ("Sodium, in short; please", "NA"), ('Say "é"\non two lines', "1.10")]
+OBJECTS = [{"prompt": prompt, "completion": reply} for prompt, reply in PAIRS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
+
+
+def delimited(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return text.getvalue()
+
+
+def workbook(*sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+    return book
+
+
+def saved(book):
+    file = io.BytesIO()
+    book.save(file)
+    return file.getvalue()
+
+
+def parquet(rows):
+    file = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), file)
+    return file.getvalue()
+
+
+TABLE = [("prompt", "completion"), *PAIRS]
+UNTIDY = [
+    ["Text"],
+    [],
+    [None, " Prompt", "COMPLETION ", "Notes"],
+    *([1, *pair, None] for pair in PAIRS),
+]
+UNTIDY.insert(4, [None] * 4)
+SAME = {
+    "clean.jsonl": JSONL,
+    "windows.JSONL": "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n").rstrip(),
+    "joined.jsonl": "\ufeff" + JSONL.replace("}\n", "}\n\ufeff"),
+    "commas.jsonl": JSONL.replace("}\n", "},\n"),
+    "keys.jsonl": JSONL.replace('"prompt"', '" Prompt "').replace('"1.10"', "1.10"),
+    "lines.json": JSONL,
+    "no-suffix": JSONL,
+    "array.json": json.dumps(OBJECTS),
+    "array.jsonl": "\n " + json.dumps(OBJECTS, indent=2),
+    "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in OBJECTS),
+    "clean.csv": delimited(TABLE),
+    "excel.csv": "\ufeffsep=;\r\n" + delimited(TABLE, delimiter=";").replace("\n", "\r\n"),
+    "quoted.csv": delimited(TABLE, quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "untidy.csv": 'Our "best, data\n' + delimited(UNTIDY) + ",,,\n\n",
+    "twice.csv": delimited([*TABLE[:2], TABLE[0], *TABLE[2:]]),
+    "clean.tsv": delimited(TABLE, delimiter="\t"),
+    "clean.xlsx": saved(workbook(TABLE)),
+    "untidy.xlsx": saved(workbook([["Read me", "first"]], UNTIDY)),
+    "clean.parquet": parquet(OBJECTS),
+}
+
+
+def write(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize("name", SAME)
+def test_every_container_gives_the_same_rows(name, zipped, tmp_path):
+    file = write(tmp_path, name, SAME[name])
+    if zipped:
+        file = write(tmp_path, f"{name}.gz", gzip.compress(file.read_bytes()))
+    found = read(file)
+    assert (pairs_of(found), found.problems) == (PAIRS, [])
+    assert found.dataset_hash == read(write(tmp_path, "reference.jsonl", JSONL)).dataset_hash
+
+
+CELLS = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"), min_size=1).filter(
+    str.strip
+)
+
+
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=5), st.sampled_from(",;\t"))
+def test_any_text_survives_csv_and_json(pairs, separator):
+    objects = [{"prompt": prompt, "completion": reply} for prompt, reply in pairs]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in {
+            "rows.csv": delimited([TABLE[0], *pairs], delimiter=separator),
+            "rows.json": json.dumps(objects, indent=1, ensure_ascii=False),
+            "rows.jsonl": "\n".join(json.dumps(row, ensure_ascii=False) for row in objects),
+        }.items():
+            assert pairs_of(read(write(Path(folder), name, content))) == pairs
+
+
+def test_an_array_larger_than_any_buffer(tmp_path):
+    pairs = [(f"question {n}", "x" * (n * 37 % 900 + 1)) for n in range(2000)] + [
+        ("q", "y" * 300_000)
+    ]
+    rows = [{"prompt": prompt, "completion": reply} for prompt, reply in pairs]
+    found = read(write(tmp_path, "rows.json", json.dumps(rows)))
+    assert pairs_of(found) == pairs
+    assert found.lines == list(range(1, 2002))
+
+
+def test_a_folder_is_its_data_files_in_order(tmp_path):
+    (tmp_path / "more").mkdir()
+    write(tmp_path, "a.csv", delimited(TABLE[:2]))
+    write_jsonl(tmp_path / "more/b.jsonl", OBJECTS[1:])
+    for name in ("README.md", ".hidden.jsonl", "~$lock.xlsx"):
+        write(tmp_path, name, "not data")
+    assert pairs_of(read(tmp_path)) == PAIRS
+    assert pairs_of(read(tmp_path / "a.csv", tmp_path / "more")) == PAIRS
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("name", ["clean.csv", "clean.jsonl"])
+def test_other_encodings_need_the_flag(name, encoding, tmp_path):
+    file = write(tmp_path, name, SAME[name].encode(encoding))
+    with pytest.raises(DataError, match="--encoding"):
+        read(file)
+    assert pairs_of(read(file, encoding=encoding)) == PAIRS
+
+
+def test_spreadsheet_cells_read_as_they_are_shown(tmp_path):
+    cells = [
+        (7, "000", "007"),
+        (42.0, "General", "42"),
+        (0.1 + 0.2, "General", "0.3"),
+        (1.1, "0.00", "1.10"),
+        (0.25, "0%", "25%"),
+        (True, "General", "TRUE"),
+        (datetime.datetime(2024, 2, 1), "yyyy-mm-dd", "2024-02-01"),
+        ("one_x000D_\ntwo", "General", "one\ntwo"),
+    ]
+    book = workbook(
+        [TABLE[0], *(["q", value] for value, _, _ in cells), ["q", "#N/A"], ["q", "=A1"]]
+    )
+    for row, (_, number_format, _) in enumerate(cells, 2):
+        book.active.cell(row, 2).number_format = number_format
+    found = read(write(tmp_path, "cells.xlsx", saved(book)))
+    assert [reply for _, reply in pairs_of(found)] == [shown for _, _, shown in cells]
+    assert [(bad.place.line, bad.field) for bad in found.problems] == [
+        (10, "completion"),
+        (11, "completion"),
+    ]
+
+
+@pytest.mark.parametrize("container", ["jsonl", "parquet"])
+def test_rows_do_not_take_on_each_others_tool_schemas(container, tmp_path):
+    def calling(name, arguments):
+        schema = {
+            "name": name,
+            "parameters": {"properties": {key: {"type": "x"} for key in arguments}},
+        }
+        reply = assistant("", tool_calls=[tool_call(name, arguments)])
+        return chat(user("Go"), reply, tools=[{"type": "function", "function": schema}])
+
+    # Parquet cannot hold a number and a string under one key.
+    rows = [
+        calling("seat", {"id": 7 if container == "jsonl" else "7"}),
+        calling("parcel", {"id": "A7", "kg": 2}),
+    ]
+    both = write_jsonl(tmp_path / "both.jsonl", rows)
+    if container == "parquet":
+        both = write(tmp_path, "both.parquet", parquet(rows))
+    alone = [read(write_jsonl(tmp_path / "one.jsonl", [row])).chats[0] for row in rows]
+    assert read(both).chats == alone
+
+
+def test_bad_lines_are_reported_by_line_and_the_rest_is_read(tmp_path):
+    good = json.dumps(OBJECTS[0])
+    lines = [
+        "[1, 2]",
+        good,
+        "",
+        '{"prompt": "a", "completion": }',
+        '"text"',
+        '{"prompt": "a"}',
+        good,
+    ]
+    found = read(write(tmp_path, "rows.jsonl", "\n".join(lines)))
+    assert found.lines == [2, 7]
+    assert [bad.place.line for bad in found.problems] == [1, 4, 5, 6]
+    assert found.problems[-1].message.startswith("completion is missing")
+
+
+def test_ragged_and_empty_csv_rows_are_bad(tmp_path):
+    text = (
+        'prompt,completion\n"two\nlines",fine\nHello, you,there\nalone\nempty,\n"a"b,c\nlast,fine\n'
+    )
+    found = read(write(tmp_path, "rows.csv", text))
+    assert found.lines == [2, 8]
+    assert [bad.place.line for bad in found.problems] == [4, 5, 6, 7]
+    assert "3 cells under a header of 2" in found.problems[0].message
+
+
+def nested(depth):
+    return '{"prompt": "a", "completion": "b", "x": ' + "[" * depth + "]" * depth + "}"
+
+
+REFUSED = {
+    "long.jsonl": (lambda: JSONL + "x" * (LONGEST_ROW + 1), "line 4.*limit"),
+    "long.csv": (lambda: "prompt,completion\n" + "x" * (LONGEST_ROW + 1), "line 2.*limit"),
+    "long.json": (lambda: '[{"text": "' + "x" * (LONGEST_ROW * 3), "line 1.*limit"),
+    "deep.jsonl": (lambda: nested(64), "nested more than 64"),
+    "deeper.jsonl": (lambda: nested(100_000), "nested more than 64"),
+    "deeper.json": (lambda: f"[{nested(100_000)}]", "nested more than 64"),
+    "cut.json": (lambda: SAME["array.jsonl"][:-30], "ends too early"),
+    "unclosed.json": (lambda: SAME["array.json"][:-1], "ends too early"),
+    "typo.json": (lambda: SAME["array.jsonl"].replace('"007"', "007"), "line 5: not valid JSON"),
+    "cut.jsonl.gz": (lambda: gzip.compress(JSONL.encode())[:-9], "not a whole gzip"),
+    "text.xlsx": (lambda: JSONL, "not a readable .xlsx"),
+    "text.parquet": (lambda: JSONL, "not a readable Parquet"),
+    "old.xls": (lambda: JSONL, "does not read .xls"),
+    "sheets.xlsx": (lambda: saved(workbook(TABLE, TABLE)), "several sheets"),
+    "twins.csv": (lambda: "prompt,Prompt,completion\na,b,c\n", "two columns are named"),
+    "header.csv": (lambda: "prompt,completion\n", "is empty"),
+    "other.csv": (lambda: "Tickets\nticket;form\na, b;c\n", "'ticket', 'form'.*--prompt-column"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(name, tmp_path):
+    content, message = REFUSED[name]
+    with pytest.raises(DataError, match=message):
+        read(write(tmp_path, name, content()))
+
+
+def test_nesting_up_to_the_limit_is_read(tmp_path):
+    assert pairs_of(read(write(tmp_path, "rows.jsonl", nested(63)))) == [("a", "b")]
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.jsonl.gz", "rows.xlsx", "rows.parquet"])
+def test_the_size_limit_counts_unpacked_bytes(name, tmp_path):
+    rows = [{"prompt": "a" * 20_000, "completion": f"{n}" * 20_000} for n in range(9)]
+    text = "\n".join(map(json.dumps, rows)).encode()
+    content = {
+        ".jsonl": text,
+        ".gz": gzip.compress(text),
+        ".xlsx": saved(workbook([TABLE[0], *([*row.values()] for row in rows)])),
+        ".parquet": parquet(rows),
+    }[Path(name).suffix]
+    with pytest.raises(DataError, match="MILLPOND_MAX_DATA_BYTES"):
+        read(write(tmp_path, name, content), largest=100_000)

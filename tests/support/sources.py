@@ -1,0 +1,24 @@
+from types import SimpleNamespace
+
+from millpond_platform.data.readers.files import ReadOptions
+from millpond_platform.data.rows import Columns
+from millpond_platform.data.source import open_source
+from millpond_platform.observer import Observer
+
+
+def read(*paths, columns=(), encoding=None, largest=1 << 30, most=100_000, seed=17):
+    options = ReadOptions(Columns(*columns), encoding, largest)
+    with open_source(
+        paths, options, seed=seed, split="train", most=most, observer=Observer()
+    ) as source:
+        return SimpleNamespace(
+            chats=[source.chat(row) for row in source.rows],
+            lines=[row.place.line for row in source.rows],
+            ids=[row.id for row in source.rows],
+            problems=source.problems.first,
+            dataset_hash=source.dataset_hash,
+        )
+
+
+def pairs_of(found):
+    return [tuple(message["content"] for message in chat.messages) for chat in found.chats]
