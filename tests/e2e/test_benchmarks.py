@@ -40,3 +40,9 @@ def test_the_peers_train_the_same_thing(tiny_model, tmp_path):
     printed = run(BENCHMARKS / "versus_peers.py", tmp_path, *flags)
     ours, *theirs = map(float, re.findall(r"(\d\.\d{5})$", printed, re.MULTILINE))
     assert theirs == pytest.approx([ours, ours], rel=1e-2)  # they may run in bf16
+
+
+def test_data_scale(tiny_model, tmp_path):
+    write_jsonl(tmp_path / "gsm8k_train.jsonl", [{"question": "1 + 1?", "answer": "#### 2"}])
+    flags = ["--model", tiny_model, "--rows", 20, "--rounds", 1]
+    assert "x the speed of TRL" in run(BENCHMARKS / "data_scale.py", tmp_path, *flags)
