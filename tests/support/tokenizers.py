@@ -35,6 +35,7 @@ LLAMA = Family(
     "<|begin_of_text|>",
 )
 GEMMA = Family(("<start_of_turn>", "<end_of_turn>"), "<eos>", "<end_of_turn>", "<bos>")
+GEMMA4 = Family(("<|turn>", "<turn|>", "<|channel>", "<channel|>"), "<eos>", "<turn|>", "<bos>")
 MISTRAL = Family(
     (
         *("[INST]", "[/INST]", "[TOOL_CALLS]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
@@ -84,6 +85,8 @@ FAMILIES = {
     **dict.fromkeys(["mistral", "mistral_v2", "mistral_v3"], MISTRAL),
     **dict.fromkeys(["phi3", "phi3_5"], PHI3),
     "mistral_medium_3_5": TEKKEN,
+    "qwen3_8": QWEN,
+    **dict.fromkeys(["gemma4", "gemma4_v10"], GEMMA4),
     "phi4": PHI4,
     "phi4_mini": PHI4_MINI,
     "deepseek_r1_distill": R1,

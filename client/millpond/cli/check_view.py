@@ -19,7 +19,7 @@ def show_check(terminal: Terminal, report: Report, tokenizer: Any) -> None:
     for shown in report.shown:
         counts = f"{len(shown.token_ids):,} tokens, {sum(shown.trained):,} trained"
         legend = "between ⟦ and ⟧" if bracketed else "in green"
-        out.print(literal(f"{shown.file}, line {shown.line}: {counts} ({legend})", "bold"))
+        out.print(literal(f"{shown.place}: {counts} ({legend})", "bold"))
         out.print(_coloured(shown, tokenizer, bracketed), end="\n\n")
 
     _show_summary(terminal, "Data", report)
@@ -30,7 +30,7 @@ def show_check(terminal: Terminal, report: Report, tokenizer: Any) -> None:
         out.print(literal(f"Template variables: {report.template_kwargs}"))
 
     for problem in report.problems:
-        out.print(literal(f"{problem.file}, line {problem.line}: {problem.message}", "red"))
+        out.print(literal(f"{problem.place}: {problem.message}", "red"))
     if unlisted := report.bad_rows - len(report.problems):
         out.print(Text(f"... and {unlisted:,} more bad rows", "red"))
     if report.error:

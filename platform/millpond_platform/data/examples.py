@@ -89,6 +89,14 @@ class ExampleMaker:
         trimmed = False
         for reply, exchange in zip(self._replies(chat), exchanges, strict=True):
             turn = self._encode(exchange)
+            if (
+                turn.prompt[-1] in self._stop_ids
+                and chat.messages[reply - 1]["role"] == "assistant"
+            ):
+                raise BadRowError(
+                    f"message {reply + 1}",
+                    "follows another reply, and the chat template opens no turn for it. Join them.",
+                )
             if turn.length > self._limit:
                 turn, trimmed = self._shorten(chat.messages[: reply + 1], chat.tools, turn), True
             # Unless the template has rewritten the earlier turns, one example holds them all.

@@ -28,7 +28,8 @@ _ROLES = {
 }
 _TEXT_PARTS = {"text": "text", "inputtext": "text", "outputtext": "text", "refusal": "refusal"}
 _REASONING_KEYS = ("reasoningcontent", "reasoning", "thinking")
-_MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_MEDIA_KEYS = ("image", "imageurl", "images", "audio", "audios", "video", "videos")
 
 
 class ChatBuilder:
@@ -39,6 +40,10 @@ class ChatBuilder:
         self._replies: list[int] = []
         self._unanswered: list[dict[str, Any]] = []
         self._calls = 0
+
+    @property
+    def ends_with_a_prompt(self) -> bool:
+        return bool(self._messages[-1]["role"] != "assistant")
 
     def add_text(self, role: str, value: Any, field: str) -> None:
         self._append({"role": role, "content": as_required_text(value, field)}, trained=True)
@@ -124,8 +129,7 @@ class ChatBuilder:
             at = f"{at}.function"
             function = as_fields(call["function"], at)
         name = as_required_text(function.get("name"), f"{at}.name")
-        given = function.get("arguments", function.get("parameters"))
-        arguments = as_structure(given, f"{at}.arguments")
+        arguments = as_structure(_arguments(call | function, at), f"{at}.arguments")
         if not isinstance(arguments, dict | None):
             raise BadRowError(f"{at}.arguments", f"is {describe(arguments)}, not a JSON object.")
         self._calls += 1
@@ -162,8 +166,18 @@ def _role(fields: dict[str, Any], at: str) -> str:
     raise BadRowError(f"{at}.{key}", f"is {given[:40]!r}. Use system, user, assistant or tool.")
 
 
+def _arguments(call: dict[str, Any], at: str) -> Any:
+    for key in _ARGUMENT_KEYS:
+        if call.get(key) is not None:
+            return call[key]
+    for key in sorted(call.keys() - {"id", "type", "name", "index", "function"}):
+        if call[key]:
+            raise BadRowError(at, f"has {key[:40]!r} and no arguments. Put them under arguments.")
+    return None
+
+
 def _is_weighted(fields: dict[str, Any], at: str) -> bool:
-    weight = fields.get("weight")
+    weight = next((fields[key] for key in ("weight", "train", "loss") if key in fields), None)
     if is_blank(weight) or weight in (1, "1"):
         return True
     if weight in (0, "0"):

@@ -20,15 +20,17 @@ class BadRowError(Exception):
 
 class Place(NamedTuple):
     file: str
-    line: int  # from 1; the row's number where the format has no lines
+    line: int  # from 1
+    unit: str = "line"  # or "row", where the format has no lines
 
     def __str__(self) -> str:
-        return f"{self.file}, line {self.line}"
+        return f"{self.file}, {self.unit} {self.line}"
 
 
 class Record(NamedTuple):
     line: int
     value: Mapping[str, Any] | BadRowError
+    unit: str = "line"
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,24 @@
 """Tells from a row's columns what kind of row it is, and makes a chat of it."""
 
-import json
+import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
 from millpond_platform.data.chat import Chat
 from millpond_platform.data.messages import ChatBuilder, refuse_media
 from millpond_platform.data.rows import BadRowError, Columns, plain_key
+from millpond_platform.data.tasks import Fields, is_task, refuse_held_out_task, task_chat
 from millpond_platform.data.values import (
     as_fields,
-    as_json_data,
     as_list,
     as_required_text,
     as_structure,
     as_text,
     is_blank,
 )
-
-Fields = dict[str, Any]
 
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _PAIRS = (
@@ -29,13 +28,18 @@ _PAIRS = (
     ("prompt", "response"),
     ("question", "answer"),
     ("input", "output"),
+    *((prompt, "expectedoutput") for prompt in ("instruction", "question", "input")),
 )
-_SYSTEM_KEYS = ("system", "systemprompt")
-_MORE_PROMPT_KEYS = ("input", "context")
-# Beside one of these, `text` is more likely half of a pair than a document.
-_NOT_PLAIN_TEXT = {"label", "labels", "target", "summary", "category", "sentiment", "intent"} | {
-    key for pair in _PAIRS for key in pair
-}
+_SYSTEM_KEYS = ("system", "systemprompt", "systemmessage")
+_MORE_PROMPT_KEYS = ("instruction", "input", "context", "passage", "choices")
+_REPLY_KEYS = {"chosen", *(completion for _, completion in _PAIRS)}
+_USED_WITH_ANY_CHAT = {*_SYSTEM_KEYS, "tools", "functions", "id"}
+# Beside any other column, `text` may be half of a pair and not a document.
+_ABOUT_A_DOCUMENT = re.compile(
+    r"|unnamed.*|meta.*|.*(id|idx|index|url|source|title|date|time|timestamp|count|score|length)"
+    r"|author|language|lang|license|file|filename|path|dump|split|tags|notes?|comments?"
+)
+_MOST_SHAPES_NAMED = 10
 _FLAGS = "--prompt-column and --completion-column"
 
 
@@ -48,28 +52,45 @@ class Shape:
     name: str
     required: tuple[str, ...]
     to_chat: Callable[[Fields], Chat]
+    optional: tuple[str, ...] = ()
+
+
+_TASK = Shape("OpenPond tasks", ("input",), task_chat)
 
 
 class RowReader:
     """Each row is judged by its own columns, so one file may mix shapes."""
 
-    def __init__(self, columns: Columns) -> None:
-        self._columns = columns
+    def __init__(self, columns: Columns, *, for_training: bool = True) -> None:
+        self._columns, self._for_training = columns, for_training
         self.shapes: dict[str, Shape] = {}
 
     def read(self, row: Mapping[str, Any]) -> tuple[str | None, Chat]:
         """The row's own id, if it has one, and its chat."""
         fields = as_fields(row, None)
         try:
-            shape = find_shape(tuple(row), self._columns)
+            shape = self._shape(row, fields)
         except UnknownShapeError:
             self._name_missing_column(fields)
             raise
-        self.shapes[shape.name] = shape
+        if len(self.shapes) < _MOST_SHAPES_NAMED:
+            self.shapes[shape.name] = shape
         refuse_media(fields)
         own_id = fields.get("id")
         has_id = isinstance(own_id, str | int | float) and not is_blank(own_id)
         return str(own_id).strip() if has_id else None, shape.to_chat(fields)
+
+    def _shape(self, row: Mapping[str, Any], fields: Fields) -> Shape:
+        if not self._columns.completion and is_task(fields):
+            if self._for_training:
+                refuse_held_out_task(fields)
+            return _TASK
+        # In a table that mixes shapes, a pair has an empty cell under `messages`.
+        if any(key in fields and is_blank(fields[key]) for key in _CHAT_KEYS):
+            with suppress(UnknownShapeError):
+                filled = tuple(name for name in row if not is_blank(row[name]))
+                return find_shape(filled, self._columns)
+        return find_shape(tuple(row), self._columns)
 
     def _name_missing_column(self, fields: Fields) -> None:
         for shape in self.shapes.values():
@@ -80,25 +101,31 @@ class RowReader:
 
 @lru_cache(maxsize=256)
 def find_shape(names: tuple[str, ...], columns: Columns) -> Shape:
+    shape = _shape_of(names, columns)
+    used = {*map(plain_key, shape.required), *shape.optional, *_USED_WITH_ANY_CHAT, ""}
+    if ignored := [name for name in names if plain_key(name) not in used]:
+        return replace(shape, name=f"{shape.name}, ignoring {_listed(ignored)}")
+    return shape
+
+
+def _shape_of(names: tuple[str, ...], columns: Columns) -> Shape:
     keys = {plain_key(name) for name in names}
     if columns.completion:
         return _named_shape(names, keys, columns.prompt, columns.completion)
-    if "expectedoutput" in keys or {"schemaversion", "input"} <= keys:
-        return Shape("OpenPond tasks", ("input",), _task)
     for key in _CHAT_KEYS:
         if key in keys:
             return Shape(f"chats in {key}", (key,), partial(_chat, key))
 
     pairs = [pair for pair in _PAIRS if keys.issuperset(pair)]
-    if ("instruction", "output") in pairs and ("input", "output") in pairs:
-        pairs.remove(("input", "output"))
+    if any(prompt == "instruction" for prompt, _ in pairs):
+        pairs = [pair for pair in pairs if pair[0] != "input"]
     if len(pairs) == 1:
         [(prompt, completion)] = pairs
         extras = [key for key in _MORE_PROMPT_KEYS if key in keys and key != prompt]
         if prompt == "instruction" or not extras:
             return _pair_shape(prompt, completion, extras)
-    if "text" in keys and not keys & _NOT_PLAIN_TEXT:
-        return _text_shape("text")
+    if "text" in keys and all(map(_ABOUT_A_DOCUMENT.fullmatch, keys - {"text"})):
+        return _lone_shape("text")
     fault = "could be read in more than one way" if pairs else "do not say what to train on"
     raise UnknownShapeError(
         None,
@@ -115,7 +142,7 @@ def _named_shape(
             raise UnknownShapeError(
                 None, f"has no column {column!r}. Give {_FLAGS} two of: {_listed(names)}."
             )
-    return _pair_shape(prompt, completion, []) if prompt else _text_shape(completion)
+    return _pair_shape(prompt, completion, []) if prompt else _lone_shape(completion)
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -124,19 +151,27 @@ def _listed(names: Iterable[str]) -> str:
 
 def _pair_shape(prompt: str, completion: str, extras: list[str]) -> Shape:
     name = f"{' + '.join([prompt, *extras])} to {completion}"
-    return Shape(name, (prompt, completion), partial(_pair, prompt, completion, extras))
+    return Shape(
+        name, (prompt, completion), partial(_pair, prompt, completion, extras), (*extras, "history")
+    )
 
 
-def _text_shape(column: str) -> Shape:
+def _lone_shape(column: str) -> Shape:
     def to_chat(fields: Fields) -> Chat:
+        if _holds_messages(fields[plain_key(column)]):
+            return _chat(plain_key(column), fields)
         return Chat([], [], text=as_required_text(fields[plain_key(column)], column))
 
-    return Shape(f"plain text in {column}", (column,), to_chat)
+    return Shape(f"the column {column} alone", (column,), to_chat)
 
 
 def _chat(key: str, fields: Fields) -> Chat:
     builder = ChatBuilder()
     builder.add_messages(fields[key], key)
+    if builder.ends_with_a_prompt:
+        for column in sorted(_REPLY_KEYS & fields.keys()):
+            if fields[column]:
+                raise BadRowError(column, f"may be the reply to {key}. Say so with {_FLAGS}.")
     return _finish(builder, fields)
 
 
@@ -150,7 +185,7 @@ def _pair(prompt: str, completion: str, extras: list[str], fields: Fields) -> Ch
     else:
         parts = [as_text(asked, prompt), *(as_text(fields[key], key) for key in extras)]
         builder.add_text("user", "\n\n".join(part for part in parts if part.strip()), prompt)
-    if _holds_messages(answered):
+    if _holds_messages(answered, opening="assistant"):
         builder.add_messages(answered, completion)
     else:
         builder.add_text("assistant", answered, completion)
@@ -158,14 +193,16 @@ def _pair(prompt: str, completion: str, extras: list[str], fields: Fields) -> Ch
     return _finish(builder, {key: value for key, value in fields.items() if key not in used})
 
 
-def _holds_messages(value: Any) -> bool:
+def _holds_messages(value: Any, opening: str | None = None) -> bool:
     """Also as JSON text, which is how a table's cell must hold them."""
     if isinstance(value, str) and value.startswith("[") and '"role"' in value:
         try:
             value = as_structure(value, "")
         except BadRowError:
             return False
-        return all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in value)
+        are_messages = all(isinstance(item, dict) and "role" in item for item in value)
+        # A reply may itself be a chat in JSON, or a list of people with roles.
+        return are_messages and "content" in value[0] and opening in (None, value[0]["role"])
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 
@@ -186,42 +223,3 @@ def _finish(builder: ChatBuilder, fields: Fields) -> Chat:
     tools_key = "tools" if fields.get("tools") else "functions"
     system = as_text(fields.get(system_key), system_key)
     return builder.build(system=system, tools=fields.get(tools_key), tools_field=tools_key)
-
-
-def _task(fields: Fields) -> Chat:
-    """An `openpond.taskData.v1` row. A reviewed batch keeps its target in the metadata."""
-    given = _task_part(fields, "input")
-    reviewed = _task_part(
-        _task_part(_task_part(fields, "metadata"), "admission"), "supervisedTarget"
-    )
-    target, target_at = reviewed, "metadata.admission.supervisedTarget"
-    if not reviewed:
-        target, target_at = _task_part(fields, "expectedOutput"), "expectedOutput"
-
-    builder = ChatBuilder()
-    if given.get("messages"):
-        builder.add_messages(given["messages"], "input.messages")
-    else:
-        builder.add_text("user", _task_text(given, "prompt", "input"), "input")
-    if target.get("messages"):
-        builder.add_messages(target["messages"], f"{target_at}.messages")
-    elif target or not given.get("messages"):
-        builder.add_text("assistant", _task_text(target, "text", target_at), target_at)
-    instructions = _task_part(fields, "policyVisibleContext").get("instructions")
-    system = as_text(instructions, "policyVisibleContext.instructions")
-    return builder.build(system=system, tools=given.get("tools"), tools_field="input.tools")
-
-
-def _task_part(parent: Fields, name: str) -> Fields:
-    value = as_fields(parent, None).get(plain_key(name))
-    if isinstance(value, str) and value.strip() and not value.lstrip().startswith("{"):
-        return {"prompt" if name == "input" else "text": value}
-    part = as_structure(value, name) or {}
-    as_fields(part, name)
-    return dict(part)
-
-
-def _task_text(part: Fields, key: str, at: str) -> str:
-    if isinstance(part.get(key), str) or not part:
-        return str(part.get(key, ""))
-    return json.dumps(as_json_data(part, at), ensure_ascii=False, sort_keys=True)

@@ -1,6 +1,7 @@
 """One pass over the data files: every row is checked, and only the chosen ones are kept."""
 
 import hashlib
+import re
 import tempfile
 from array import array
 from bisect import bisect_right
@@ -19,6 +20,7 @@ from millpond_platform.errors import DataError
 from millpond_platform.observer import Advance, Observer
 
 MOST_PROBLEMS_KEPT = 100
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.I)
 
 
 @dataclass
@@ -70,8 +72,11 @@ def open_source(
     observer: Observer,
 ) -> Iterator[Source]:
     files = find_files(paths, observer.note)
+    for file in set(files) - set(paths):
+        if split == "train" and _HELD_OUT_NAME.search(file.name):
+            observer.note(f"{file} is trained on with the rest. If it is held out, use --eval.")
     with tempfile.TemporaryFile() as spool:
-        scan = _Scan(spool, options)
+        scan = _Scan(spool, options, for_training=split == "train")
         for file in files:
             with observer.progress(f"Reading {file.name}", file.stat().st_size) as advance_to:
                 scan.read(file, advance_to)
@@ -99,12 +104,13 @@ def open_source(
 class _Scan:
     """Keeps a few bytes for each good row."""
 
-    def __init__(self, spool: IO[bytes], options: ReadOptions) -> None:
+    def __init__(self, spool: IO[bytes], options: ReadOptions, *, for_training: bool) -> None:
         self._spool, self._options = spool, options
         self._lines, self._ends = array("q"), array("q", [0])
         self._file_starts: list[int] = []
+        self._units: list[str] = []
         self._unknown_shapes = 0
-        self.reader = RowReader(options.columns)
+        self.reader = RowReader(options.columns, for_training=for_training)
         self.dataset_hash = hashlib.sha256()
         self.problems = Problems()
         self.files: list[str] = []
@@ -115,7 +121,9 @@ class _Scan:
     def read(self, file: Path, advance_to: Advance) -> None:
         self.files.append(str(file))
         self._file_starts.append(len(self.ids))
-        for line, value in read_file(file, self._options, advance_to):
+        self._units.append("line")
+        for line, value, unit in read_file(file, self._options, advance_to):
+            self._units[-1] = unit
             self.rows_read += 1
             try:
                 if isinstance(value, BadRowError):
@@ -123,7 +131,7 @@ class _Scan:
                 own_id, chat = self.reader.read(value)
                 content = chat.to_bytes()
             except BadRowError as fault:
-                self.problems.add(Place(str(file), line), fault)
+                self.problems.add(Place(str(file), line, unit), fault)
                 self._unknown_shapes += isinstance(fault, UnknownShapeError)
                 continue
             self.dataset_hash.update(content)
@@ -142,7 +150,8 @@ class _Scan:
 
     def row(self, index: int) -> SourceRow:
         span = self._ends[index], self._ends[index + 1]
-        place = Place(self.files[bisect_right(self._file_starts, index) - 1], self._lines[index])
+        file = bisect_right(self._file_starts, index) - 1
+        place = Place(self.files[file], self._lines[index], self._units[file])
         digest = hashlib.sha256(_read_span(self._spool, span)).digest()
         return SourceRow(self.ids[index], place, digest, span)
 

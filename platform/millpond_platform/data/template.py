@@ -16,6 +16,7 @@ from millpond_platform.errors import ModelError
 Tools = list[dict[str, Any]] | None
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+_SPLITS = re.compile(r"split\(.</think>")
 _MARK = "MillpondMark"
 _OTHER_TEMPLATE = "Give a template that does with --chat-template, or change the row."
 
@@ -31,6 +32,7 @@ class ChatTemplate:
     def __init__(self, source: str, variables: dict[str, Any], today: date | None) -> None:
         self._source = _on_the_day(source, today) if today else source
         self._variables = variables
+        self._needs_reasoning_apart = "reasoning_content" in source and not _SPLITS.search(source)
         self._checked: set[tuple[Any, ...]] = set()
 
     def sample(self) -> Exchange:
@@ -66,6 +68,8 @@ class ChatTemplate:
 
     def exchange(self, messages: list[Message], tools: Tools) -> Exchange:
         """The last message, as the reply to those before it."""
+        if self._needs_reasoning_apart:
+            messages = list(map(_with_reasoning_apart, messages))
         prompt = self.render(messages[:-1], tools, prompting=True)
         whole = self.render(messages, tools)
         if whole.startswith(prompt):
@@ -78,21 +82,25 @@ class ChatTemplate:
 
     def _reply_apart(self, messages: list[Message], tools: Tools, prompt: str, whole: str) -> str:
         """Some templates write a prompt differently once it has been answered."""
-        if reasoning_of(messages[-1]):
-            raise BadRowError(
-                f"message {len(messages)}",
-                "has reasoning, but the template leaves it no place after the prompt. Turn "
-                "thinking on with --template-kwargs, or remove the reasoning.",
-            )
+        opens_thinking = prompt.rstrip().endswith("<think>")
+        if reasoning := reasoning_of(messages[-1]):
+            if not opens_thinking:
+                raise BadRowError(
+                    f"message {len(messages)}",
+                    "has reasoning, but the template leaves it no place after the prompt. Turn "
+                    "thinking on with --template-kwargs, or remove the reasoning.",
+                )
+            answer = split_think_block(messages[-1]["content"])[1].lstrip("\n")
+            bare = messages[-1] | {"content": answer, "reasoning_content": ""}
+            return reasoning + self.exchange([*messages[:-1], bare], tools).reply
         marked = self.render([*messages[:-1], {"role": "assistant", "content": _MARK}], tools)
         head = commonprefix([marked.partition(_MARK)[0], whole])  # noqa: RUF071
         if marked.startswith(prompt):
             head = commonprefix([head, prompt])  # noqa: RUF071
         # Space before the reply is the model's to write, unless the prompt already has it.
-        reply = whole[len(head if prompt[-1:].isspace() else head.rstrip()) :]
-        if prompt.rstrip().endswith("<think>") and "</think>" not in reply:
-            return f"\n</think>\n\n{reply}"
-        return reply
+        has_space = prompt[-1:].isspace() or prompt.startswith(head)
+        reply = whole[len(head if has_space else head.rstrip()) :]
+        return f"\n</think>\n\n{reply}" if opens_thinking and "</think>" not in reply else reply
 
     def _check_prompt(self, messages: list[Message], tools: Tools) -> None:
         """Renders marks in place of the words, once for each pattern of turns."""
@@ -132,19 +140,29 @@ def _on_the_day(source: str, day: date) -> str:
     return _CLOCK.sub(lambda call: repr(day.strftime(call[2])), source)
 
 
+def _with_reasoning_apart(message: Message) -> Message:
+    """For a template that would put its own think block in front of the reply's."""
+    reasoning, answer = split_think_block(message["content"])
+    if message["role"] != "assistant" or answer == message["content"]:
+        return message
+    return {"reasoning_content": reasoning} | message | {"content": answer.lstrip("\n")}
+
+
 def _check_reply(messages: list[Message], reply: str) -> None:
     for what, text in _parts(messages[-1]):
-        before, found, after = reply.partition(text.strip()) if text.strip() else (reply, " ", "")
-        if not found:
+        if text.strip() not in reply:
             raise _not_rendered(f"message {len(messages)}", what)
-        if what == "this tool call":
-            reply = before + after  # so that two calls of one tool need its name twice
+        reply = reply.replace(text.strip(), "", 1)  # so that no part can stand in for another
 
 
 def _parts(reply: Message) -> Iterator[tuple[str, str]]:
+    calls = reply.get("tool_calls", ())
     yield "this reasoning", reasoning_of(reply)
-    yield "all of this reply", split_think_block(reply["content"])[1]
-    for call in reply.get("tool_calls", ()):
+    yield (
+        "text beside a tool call" if calls else "this reply",
+        split_think_block(reply["content"])[1],
+    )
+    for call in calls:
         yield "this tool call", call["function"]["name"]
 
 

@@ -80,6 +80,8 @@ def chat_tokenizer(
 ) -> ChatTokenizer:
     for name in sorted(variables.keys() & _RESERVED_VARIABLES):
         raise RecipeError(f"--template-kwargs cannot set {name}, which Millpond sets. Remove it.")
+    if not isinstance(variables.get("enable_thinking", False), bool):
+        raise RecipeError("The template variable enable_thinking must be true or false, unquoted.")
     tokenizer = load_tokenizer(files)
     source = _read_template(template_file) if template_file else _own_template(tokenizer)
     if re.search(r"\benable_thinking\b", source):

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping
 from datetime import date, datetime, time
 from decimal import Decimal
@@ -19,7 +20,16 @@ class TypedFloat(float):
         self.spelling = spelling
 
 
-JSON_DECODER = json.JSONDecoder(parse_float=TypedFloat)
+def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` keeps the last, so a forgotten `}, {` would lose a whole message in silence."""
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"one object has the key {key[:40]!r} twice")
+    return members
+
+
+JSON_DECODER = json.JSONDecoder(parse_float=TypedFloat, object_pairs_hook=without_repeated_keys)
 TOO_DEEP = f"is nested more than {DEEPEST_NESTING} levels deep, the limit. Flatten it."
 
 
@@ -33,8 +43,10 @@ def as_text(value: Any, field: str) -> str:
             raise BadRowError(field, value.reason)
         case TypedFloat():
             return value.spelling
-        case int() | Decimal() if not isinstance(value, bool):
+        case int() if not isinstance(value, bool):
             return str(value)
+        case Decimal():
+            return f"{value:f}"
         case float():
             # pandas writes an empty cell as NaN, and the whole numbers beside it as floats.
             return "" if math.isnan(value) else repr(value).removesuffix(".0")

@@ -94,6 +94,9 @@ def check(recipe: SftRecipe, data: DataRequest, settings: Settings, observer: Ob
             has_reasoning=any(source.has_reasoning for source in sources),
         )
         _verify_tokenizer(pin, tokenizer, replaced_template=data.template_file is not None)
+        for name in tokenizer.variables:
+            if name not in tokenizer.source:
+                observer.note(f"The chat template has no variable {name}, so it has no effect.")
         cache = Storage.at(settings.cache("tokens"))
         train, *held_out = (
             tokenise(source, tokenizer, recipe.dataset, cache, observer) for source in sources

@@ -6,6 +6,7 @@ import numpy as np
 
 from millpond_platform.contracts.common import Document
 from millpond_platform.data.dataset import Dataset
+from millpond_platform.data.rows import Place
 from millpond_platform.errors import DataError
 from millpond_platform.runs.prepare import Checked, refusal
 from millpond_platform.runs.result import Failure
@@ -28,16 +29,22 @@ class Summary(Document):
     lengths: list[LengthBand]
 
 
-class BadRow(Document):
+class Located(Document):
     file: str
     line: int
+    unit: str
+
+    @property
+    def place(self) -> Place:
+        return Place(self.file, self.line, self.unit)
+
+
+class BadRow(Located):
     field: str | None
     message: str
 
 
-class Shown(Document):
-    file: str
-    line: int
+class Shown(Located):
     token_ids: list[int]
     trained: list[Literal[0, 1]]
 
@@ -61,13 +68,12 @@ def report(checked: Checked, *, show: int, skip_bad_rows: bool) -> Report:
         template_kwargs=checked.tokenizer.variables,
         bad_rows=checked.bad_rows,
         problems=[
-            BadRow(file=bad.place.file, line=bad.place.line, field=bad.field, message=bad.message)
+            BadRow(**bad.place._asdict(), field=bad.field, message=bad.message)
             for bad in checked.problems
         ],
         shown=[
             Shown(
-                file=row.place.file,
-                line=row.place.line,
+                **row.place._asdict(),
                 token_ids=example.tokens.tolist(),
                 trained=example.trained.astype(int).tolist(),
             )

@@ -14,6 +14,8 @@ from ruamel.yaml.error import YAMLError
 
 from millpond_platform.contracts.common import LARGEST_INTEGER
 from millpond_platform.contracts.recipe import MOST_EXAMPLES, MOST_STEPS, MOST_THREADS, SftRecipe
+from millpond_platform.data.rows import plain_key
+from millpond_platform.data.values import without_repeated_keys
 from millpond_platform.errors import RecipeError
 from millpond_platform.runs.shape import ALL_LINEAR
 
@@ -72,6 +74,12 @@ FLAG_FIELDS = {
     "reference": ("millpond", "reference"),
     "template_kwargs": ("millpond", "templateKwargs"),
 }
+_MISPLACED = {
+    plain_key(name): f"{section}.{field}"
+    for flag, (section, field) in [*FLAG_FIELDS.items(), ("r", FLAG_FIELDS["rank"])]
+    for name in (flag, field)
+    if name != "id"
+}
 
 
 @dataclass(frozen=True)
@@ -88,7 +96,7 @@ class _Sources:
         flag = next((name for at, name in self.flags.items() if at == fault["loc"][:2]), None)
         place = f"--{flag.replace('_', '-')} ({field})" if flag else f"{self.file}: {field}"
         rule = fault["msg"].removeprefix("Input ").removeprefix("Value ")
-        return f"{place} is {str(fault['input'])[:80]!r}: {rule[0].lower()}{rule[1:]}."
+        return f"{place} is {fault['input']!r:.80}: {rule[0].lower()}{rule[1:]}."
 
 
 def build_recipe(
@@ -101,9 +109,9 @@ def build_recipe(
     merged = _DEFAULTS | given
     for section, defaults in _DEFAULTS.items():
         if isinstance(defaults, dict):
-            if not isinstance(merged[section], dict):
+            if not isinstance(merged[section], dict | None):
                 raise RecipeError(f"{file}: {section} must be a mapping of keys to values.")
-            merged[section] = defaults | merged[section]
+            merged[section] = defaults | (merged[section] or {})
 
     flags = {flag: value for flag, value in flags.items() if value is not None}
     if flags.get("model", merged["baseModel"].get("id")) != merged["baseModel"].get("id"):
@@ -132,7 +140,11 @@ def _read(file: Path) -> dict[str, Any]:
         if len(text) > _LARGEST_RECIPE_BYTES:
             raise RecipeError(f"{file} is over 1 MiB, so it is no recipe. Is it your data file?")
         is_json = file.suffix.lower() == ".json"
-        document = json.loads(text) if is_json else YAML(typ="safe", pure=True).load(text)
+        document = (
+            json.loads(text, object_pairs_hook=without_repeated_keys)
+            if is_json
+            else YAML(typ="safe", pure=True).load(text)
+        )
     except OSError as error:
         raise RecipeError(f"Cannot read the recipe {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -154,10 +166,10 @@ def _unknown_keys(
     absent = {name.lower(): name for name in fields if name not in given}
     for key, value in given.items():
         if key not in fields:
-            for meant in get_close_matches(str(key).lower(), absent, n=1, cutoff=0.75):
-                raise RecipeError(
-                    f"{file}: unknown key {prefix}{key}. Did you mean {prefix}{absent[meant]}?"
-                )
+            guesses = get_close_matches(str(key).lower(), absent, n=1, cutoff=0.75)
+            meant = prefix + absent[guesses[0]] if guesses else _MISPLACED.get(plain_key(str(key)))
+            if meant and not (meant.startswith(prefix) and meant[len(prefix) :] in given):
+                raise RecipeError(f"{file}: unknown key {prefix}{key}. Did you mean {meant}?")
             yield f"{prefix}{key}"
         elif isinstance(value, dict) and not prefix and hasattr(fields[key], "model_fields"):
             yield from _unknown_keys(value, fields[key], file, f"{key}.")

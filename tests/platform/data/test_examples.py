@@ -150,6 +150,23 @@ def test_a_prompt_that_opens_a_think_block(name):
     assert row.replies() == [f"\n</think>\n\nOslo{FAMILIES[name].end_of_turn}"]
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "qwen3_8", "deepseek_r1_distill"])
+def test_reasoning_in_its_field_or_in_a_think_block_is_trained_once(name):
+    apart, inline = (
+        Tokenised(name, chat(user("Hi"), reply))
+        for reply in (
+            assistant("Hello", reasoning_content="Hm"),
+            assistant("<think>Hm</think>Hello"),
+        )
+    )
+    assert apart.ids == inline.ids
+    assert apart.texts[0].endswith(f"<think>\nHm\n</think>\n\nHello{FAMILIES[name].end_of_turn}")
+
+
+def test_a_prompt_that_closes_an_empty_thought_is_followed_by_the_reply_alone():
+    assert Tokenised("gemma4_v10", chat(user("Hi"), assistant("Oslo"))).replies() == ["Oslo<turn|>"]
+
+
 def test_tokens_never_merge_across_the_boundary(tmp_path):
     (tmp_path / "joined.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
     for name in ("smollm2", "mistral"):
@@ -233,11 +250,11 @@ def test_a_template_that_prints_the_date_gets_the_pinned_one():
             "tool list.*--chat-template",
         ),
         ("smollm2", chat(user("Hi"), assistant("Hello", reasoning_content="Hm")), "reasoning"),
-        ("deepseek_r1_distill", chat(user("Hi"), assistant("<think>Hm</think>Hello")), "reasoning"),
+        ("mistral_medium_3_5", chat(user("Hi"), assistant("A"), assistant("B")), "another reply"),
         (
             "llama3_1",
             chat(user("Go"), CALL | {"content": "One moment."}, tools=TOOLS),
-            "all of this reply",
+            "text beside a tool call",
         ),
         (
             "llama3_1",

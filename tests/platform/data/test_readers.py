@@ -153,6 +153,9 @@ def test_spreadsheet_cells_read_as_they_are_shown(tmp_path):
         (0.1 + 0.2, "General", "0.3"),
         (1.1, "0.00", "1.10"),
         (0.25, "0%", "25%"),
+        (2.5, "0", "3"),
+        (1234.125, "#,##0.00", "1,234.13"),
+        (datetime.time(6, 10), "h:mm", "6:10"),
         (True, "General", "TRUE"),
         (datetime.datetime(2024, 2, 1), "yyyy-mm-dd", "2024-02-01"),
         ("one_x000D_\ntwo", "General", "one\ntwo"),
@@ -165,8 +168,8 @@ def test_spreadsheet_cells_read_as_they_are_shown(tmp_path):
     found = read(write(tmp_path, "cells.xlsx", saved(book)))
     assert [reply for _, reply in pairs_of(found)] == [shown for _, _, shown in cells]
     assert [(bad.place.line, bad.field) for bad in found.problems] == [
-        (10, "completion"),
-        (11, "completion"),
+        (len(cells) + 2, "completion"),
+        (len(cells) + 3, "completion"),
     ]
 
 
@@ -219,6 +222,33 @@ def test_ragged_and_empty_csv_rows_are_bad(tmp_path):
     assert "3 cells under a header of 2" in found.problems[0].message
 
 
+def test_a_repeated_key_is_a_bad_row(tmp_path):
+    found = read(write(tmp_path, "rows.jsonl", '{"prompt": "a", "prompt": "b", "completion": "c"}'))
+    assert "'prompt' twice" in found.problems[0].message
+
+
+def test_a_bad_row_in_an_array_is_named_by_its_number(tmp_path):
+    [bad] = read(write(tmp_path, "rows.json", json.dumps([*OBJECTS, 7], indent=2))).problems
+    assert "rows.json, row 4: is a number" in str(bad)
+
+
+def test_quotes_in_plain_tsv_are_text(tmp_path):
+    found = read(write(tmp_path, "rows.tsv", 'prompt\tcompletion\n"Hi" he said\tHello\na\tb\n'))
+    assert pairs_of(found) == [('"Hi" he said', "Hello"), ("a", "b")]
+
+
+def test_parquet_keeps_numbers_as_they_were_written(tmp_path):
+    pq.write_table(
+        pa.table({"input": [7.0], "output": pa.array([0.1], pa.float32())}), tmp_path / "a.parquet"
+    )
+    assert pairs_of(read(tmp_path / "a.parquet")) == [("7", "0.1")]
+    rows = [
+        chat(user("Go"), assistant("", tool_calls=[tool_call("a", {"n": n})])) for n in (7, 2.5)
+    ]
+    stored = read(write(tmp_path, "b.parquet", parquet(rows)))
+    assert stored.dataset_hash == read(write_jsonl(tmp_path / "b.jsonl", rows)).dataset_hash
+
+
 def nested(depth):
     return '{"prompt": "a", "completion": "b", "x": ' + "[" * depth + "]" * depth + "}"
 
@@ -239,6 +269,14 @@ REFUSED = {
     "old.xls": (lambda: JSONL, "does not read .xls"),
     "sheets.xlsx": (lambda: saved(workbook(TABLE, TABLE)), "several sheets"),
     "twins.csv": (lambda: "prompt,Prompt,completion\na,b,c\n", "two columns are named"),
+    "words.csv": (
+        lambda: "word,meaning\ncat,pet\nconversation,talk\nText,id\n",
+        "'word', 'meaning'",
+    ),
+    "dates.parquet": (
+        lambda: parquet([{"text": "a", "date": pa.scalar(2**60, pa.timestamp("us"))}]),
+        "Parquet",
+    ),
     "header.csv": (lambda: "prompt,completion\n", "is empty"),
     "other.csv": (lambda: "Tickets\nticket;form\na, b;c\n", "'ticket', 'form'.*--prompt-column"),
 }

@@ -38,6 +38,8 @@ def sharegpt(*turns, **more):
         {"prompt": json.dumps([HI]), "completion": "Hello"},
         {"question": "Hi", "answer": "Hello"},
         {"input": "Hi", "output": "Hello"},
+        {"input": "Hi", "expected_output": "Hello"},
+        {"messages": None, "prompt": "Hi", "completion": "Hello"},
         {"instruction": "Hi", "input": "", "output": "Hello", "history": [], "text": "### Hi"},
         {"instruction": None, "input": "Hi", "output": "Hello"},
         TASK | {"input": {"prompt": "Hi"}, "expectedOutput": {"text": "Hello"}},
@@ -80,11 +82,13 @@ def test_a_task_without_text_is_its_object_as_sorted_json():
 def test_which_replies_are_trained():
     assert read(chat(HI, assistant("No", weight=0), HI, HELLO)).replies == [3]
     assert read({"prompt": [HI, HELLO, HI], "completion": [HELLO]}).replies == [3]
+    assert read(chat(HI, assistant("No", train=False), HI, HELLO)).replies == [3]
     assert read(chat(HELLO, HI, HELLO, HI)).replies == [2]
 
 
 def test_plain_text_and_named_columns():
     assert read({"text": "Once", "url": "x"}) == read({"Body": "Once"}, None, "body")
+    assert read({"dialogue": [HI, HELLO]}, None, "dialogue") == Chat([HI, HELLO], [1])
     assert read({"text": "Once"}).text == "Once"
     assert read({"text": "Hi", "Label": "Hello"}, "text", "label") == Chat([HI, HELLO], [1])
 
@@ -128,6 +132,25 @@ def test_every_spelling_of_a_tool_call():
     assert [read(row) for row in rows] == [Chat(messages, [1, 3], TOOLS)] * 4
 
 
+@pytest.mark.parametrize("key", ["args", "input", "parameters"])
+def test_other_names_for_arguments(key):
+    call = {"id": "abc123xyz", "name": "tide", "arguments": None, key: {"port": "Brest"}}
+    assert read(chat(HI, assistant("", tool_calls=[call]))).messages[1]["tool_calls"] == [
+        tool_call()
+    ]
+
+
+def test_a_reply_that_is_json_stays_as_it_was_written():
+    for reply in (json.dumps([HI, HELLO]), '{"text": "Paris", "a": 1.10}'):
+        assert read({"input": "Hi", "expected_output": reply}).messages == [HI, assistant(reply)]
+
+
+def test_ignored_columns_are_named():
+    reader = RowReader(Columns())
+    reader.read({"id": 1, "question": "a", "answer": "b", "Hint": "c"})
+    assert list(reader.shapes) == ["question to answer, ignoring 'Hint'"]
+
+
 def test_every_spelling_of_reasoning():
     parts = [{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "Hello"}]
     for reply in (
@@ -168,6 +191,15 @@ def test_every_spelling_of_reasoning():
         ({"question": "Hi", "answer": ["a", "b"]}, "answer", "is a list"),
         ({"prompt": "a", "Prompt": "b", "completion": "c"}, None, "two spellings"),
         (TASK | {"input": {"prompt": "Hi"}, "expectedOutput": None}, "expectedOutput", "is empty"),
+        (TASK | {"split": "frozen_eval", "input": {"prompt": "Hi"}}, "split", "--eval"),
+        (chat(HI, HELLO, HI, completion="Again"), "completion", "--prompt-column"),
+        (
+            chat(HI, assistant("", tool_calls=[{"name": "a", "params": {"b": 1}}])),
+            "messages[1].tool_calls[0]",
+            "'params'",
+        ),
+        ({"text": "list users", "sql": "select 1"}, None, "'text', 'sql'"),
+        ({"instruction": "a", "question": "b", "answer": "c"}, None, "more than one way"),
         ({"text": "Good", "label": "positive"}, None, "'text', 'label'.*--prompt-column"),
         ({"question": "a", "context": "b", "answer": "c"}, None, "more than one way"),
         ({"question": "a", "answer": "b", "input": "c", "output": "d"}, None, "more than one way"),

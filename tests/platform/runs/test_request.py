@@ -52,19 +52,22 @@ def test_an_unknown_key_is_ignored_with_a_note(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (YAML.replace("rank: 4", "rank: 300"), "lora.rank is '300'.*less than or equal to 256"),
+        (YAML.replace("rank: 4", "rank: 300"), "lora.rank is 300.*less than or equal to 256"),
         (YAML.replace("learningRate", "learning_rate"), "Did you mean optimizer.learningRate"),
         (YAML.replace("zero", "colour"), "millpond.colour"),
         (YAML + "method: dpo", "method is 'dpo'.*'sft'"),
         (YAML + "dataset: 3", "dataset must be a mapping"),
         (YAML + "lora: {rank: 2}", "duplicate key"),
+        (YAML.replace("rank: 4", "rank: '4'"), "lora.rank is '4'.*integer"),
+        (YAML.replace("rank", "r"), "Did you mean lora.rank"),
+        (YAML + "lr: 0.1", "Did you mean optimizer.learningRate"),
         ("lora: [", "not valid JSON or YAML"),
         ("", "holds no recipe"),
         ("lora: {rank: 2}", "Give --model"),
         (YAML.encode("utf-16"), "Save it as UTF-8"),
         ("#" * (2 << 20), "over 1 MiB"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_a_bad_recipe_is_explained(text, message, tmp_path):
     with pytest.raises(RecipeError, match=message):

@@ -45,7 +45,9 @@ def _single_lines(lines: list[str], separator: str) -> Iterator[TableRow]:
 
 
 def _rows(lines: Iterable[str], offset: int, separator: str, spaced: bool) -> Iterator[TableRow]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+    latest = ""
+    watched = (latest := text for text in lines)
+    reader = csv.reader(watched, delimiter=separator, skipinitialspace=spaced, strict=True)
     while True:
         line = offset + reader.line_num + 1
         try:
@@ -54,6 +56,9 @@ def _rows(lines: Iterable[str], offset: int, separator: str, spaced: bool) -> It
             return
         except csv.Error as error:
             last = offset + reader.line_num
+            if separator == "\t" and last == line:  # plain TSV has no quoting
+                yield TableRow(line, latest.removesuffix("\n").split("\t"))
+                continue
             reach = f", and takes in the lines up to {last}" if last > line else ""
             fault = (
                 f"has a stray or unclosed quote ({error}){reach}. Put double quotes around the "

@@ -70,7 +70,8 @@ def _read_values(name: str, text: IO[str], buffer: str, line: int) -> Iterator[R
         if end - at > LONGEST_ROW:
             raise row_too_long(name, line)
         rows += 1
-        yield _record(name, rows if in_array else line, value)
+        record = _record(name, line, value)
+        yield Record(rows, record.value, "row") if in_array else record
         line, at = line + buffer.count("\n", at, end), end
 
 

@@ -23,17 +23,30 @@ def read_parquet(name: str, file: IO[bytes], largest: int) -> Iterator[Record]:
             # The footer counts a repeated value once, so the true size shows only now.
             size += batch.nbytes
             check_size(name, size, largest)
-            for row in batch.to_pylist(maps_as_pydicts="lossy"):
+            for row in _short_floats(batch).to_pylist(maps_as_pydicts="lossy"):
                 line += 1
-                yield Record(line, {key: _without_filler(value) for key, value in row.items()})
-    except pa.ArrowException as error:
+                yield Record(
+                    line, {key: _without_filler(value) for key, value in row.items()}, "row"
+                )
+    except (pa.ArrowException, OverflowError, ValueError) as error:
         raise DataError(
-            f"{name} is not a readable Parquet file ({error}). Copy it again."
+            f"{name} is not a readable Parquet file ({error}). Write it again."
         ) from None
 
 
+def _short_floats(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """By way of text, a float32 0.1 stays 0.1 and does not become 0.10000000149."""
+    columns = [
+        column.cast(pa.string()).cast(pa.float64()) if pa.types.is_float32(column.type) else column
+        for column in batch.columns
+    ]
+    return pa.record_batch(columns, names=batch.schema.names)
+
+
 def _without_filler(value: Any) -> Any:
-    """A column has one type, so each object comes with nulls for the keys of all the others."""
+    """A column has one type, so an object gains nulls for the others' keys, and 7 may be 7.0."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
     if isinstance(value, dict):
         return {str(key): _without_filler(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):

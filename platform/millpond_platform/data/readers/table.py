@@ -19,7 +19,7 @@ class TableRow(NamedTuple):
 class Header(NamedTuple):
     """Ordered so that the best candidate is the greatest."""
 
-    is_recognised: bool
+    named_columns: int  # how many of them its shape needs; 0 if it has none
     width: int
     earliness: int
     names: tuple[str, ...]
@@ -37,15 +37,18 @@ def find_header(top: Iterable[TableRow], columns: Columns) -> Header | None:
             continue
         names = tuple(cell if isinstance(cell, str) else "" for cell in cells)
         width = sum(not is_blank(name) for name in names)
-        candidates.append(Header(_is_recognised(names, columns), width, -line, names))
+        candidates.append(Header(_named_columns(names, columns), width, -line, names))
     for index, header in enumerate(candidates):
-        # A title may well be the one word "Text" or "Conversations".
-        is_title = header.width == 1 and any(
-            later.is_recognised and later.width > 1 for later in candidates[index:]
-        )
-        if header.is_recognised and not is_title:
+        if header.named_columns > 1:
             return header
-    return max(candidates, default=None)
+        # One word, such as "Text" or "Conversation", may also be a title or a cell of the data.
+        is_title = header.width == 1 and any(
+            later.named_columns > 1 for later in candidates[index:]
+        )
+        is_data = any(1 < earlier.width >= header.width for earlier in candidates[:index])
+        if header.named_columns and not is_title and not is_data:
+            return header
+    return max((header._replace(named_columns=0) for header in candidates), default=None)
 
 
 def table_records(
@@ -73,16 +76,15 @@ def table_records(
             yield Record(line, {key: filled[index] for index, key in named.items()})
 
 
-def _is_recognised(names: tuple[str, ...], columns: Columns) -> bool:
+def _named_columns(names: tuple[str, ...], columns: Columns) -> int:
     try:
-        find_shape(names, columns)
+        return len(find_shape(names, columns).required)
     except UnknownShapeError:
-        return False
-    return True
+        return 0
 
 
 def _refuse_twin_columns(name: str, header: Header, names: list[str]) -> None:
     keys = [plain_key(column) for column in names]
-    if header.is_recognised and len(set(keys)) < len(keys):
+    if header.named_columns and len(set(keys)) < len(keys):
         twin = next(column for column in names if keys.count(plain_key(column)) > 1)
         raise DataError(f"{name}, line {header.line}: two columns are named {twin!r}. Rename one.")

@@ -5,6 +5,8 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing
+from datetime import time
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from itertools import islice
 from typing import IO, Any
 
@@ -22,7 +24,7 @@ from millpond_platform.data.readers.table import (
 from millpond_platform.data.rows import BadRowError, Columns, Record
 from millpond_platform.errors import DataError
 
-_FIXED_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")
+_FIXED_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 
 
 def read_workbook(name: str, file: IO[bytes], columns: Columns, largest: int) -> Iterator[Record]:
@@ -47,7 +49,7 @@ def _data_sheet(name: str, workbook: Any, columns: Columns) -> list[tuple[Any, H
         if sheet.sheet_state == "visible"
         and (header := find_header(islice(_rows(sheet), HEADER_WITHIN), columns))
     ]
-    recognised = [(sheet, header) for sheet, header in sheets if header.is_recognised]
+    recognised = [(sheet, header) for sheet, header in sheets if header.named_columns]
     if len(recognised) > 1:
         titles = ", ".join(repr(sheet.title) for sheet, _ in recognised)
         raise DataError(
@@ -72,10 +74,15 @@ def _shown(cell: Any) -> Any:
         return unescape(value).replace("\r\n", "\n")
     if isinstance(value, bool):
         return str(value).upper()
+    if isinstance(value, time) and "s" not in cell.number_format:
+        return f"{value:%H:%M}".removeprefix("" if "hh" in cell.number_format else "0")
     if not isinstance(value, int | float):
         return value
-    if fixed := _FIXED_FORMAT.fullmatch(cell.number_format or ""):
-        digits, decimals, percent = len(fixed[1]), len(fixed[2] or ""), fixed[3]
-        width = (value < 0) + digits + (decimals and decimals + 1)
-        return f"{value * 100 if percent else value:0{width}.{decimals}f}{percent}"
-    return value if isinstance(value, int) else float(f"{value:.15g}")  # Excel shows 15 digits
+    number = Decimal(value if isinstance(value, int) else f"{value:.15g}")  # as Excel keeps it
+    if not (fixed := _FIXED_FORMAT.fullmatch(cell.number_format or "")):
+        return number
+    grouping, digits, decimals, percent = fixed.groups("")
+    width = (number < 0) + len(digits) + (len(decimals) + 1 if decimals else 0)
+    with localcontext(rounding=ROUND_HALF_UP):
+        shown = number * 100 if percent else number
+        return f"{shown:0{width}{',' if grouping else ''}.{len(decimals)}f}{percent}"

@@ -1,0 +1,58 @@
+"""OpenPond task rows: `openpond.taskData.v1`."""
+
+import json
+from typing import Any
+
+from millpond_platform.data.chat import Chat
+from millpond_platform.data.messages import ChatBuilder
+from millpond_platform.data.rows import BadRowError, plain_key
+from millpond_platform.data.values import as_fields, as_json_data, as_structure, as_text
+
+Fields = dict[str, Any]
+
+
+def is_task(fields: Fields) -> bool:
+    if str(fields.get("schemaversion")).startswith("openpond.taskData"):
+        return True
+    return isinstance(fields.get("input"), dict) and "expectedoutput" in fields
+
+
+def refuse_held_out_task(fields: Fields) -> None:
+    if (split := fields.get("split")) not in (None, "", "train"):
+        raise BadRowError(
+            "split", f"is {split!r:.40}, so it may not be trained. Move it to --eval."
+        )
+
+
+def task_chat(fields: Fields) -> Chat:
+    """A reviewed batch keeps its target in the metadata."""
+    given = _part(fields, "input")
+    reviewed = _part(_part(_part(fields, "metadata"), "admission"), "supervisedTarget")
+    target, target_at = reviewed, "metadata.admission.supervisedTarget"
+    if not reviewed:
+        target, target_at = _part(fields, "expectedOutput"), "expectedOutput"
+
+    builder = ChatBuilder()
+    if given.get("messages"):
+        builder.add_messages(given["messages"], "input.messages")
+    else:
+        builder.add_text("user", _text(given, "prompt", "input"), "input")
+    if target.get("messages"):
+        builder.add_messages(target["messages"], f"{target_at}.messages")
+    elif target or not given.get("messages"):
+        builder.add_text("assistant", _text(target, "text", target_at), target_at)
+    instructions = _part(fields, "policyVisibleContext").get("instructions")
+    system = as_text(instructions, "policyVisibleContext.instructions")
+    return builder.build(system=system, tools=given.get("tools"), tools_field="input.tools")
+
+
+def _part(parent: Fields, name: str) -> Fields:
+    part = as_structure(as_fields(parent, None).get(plain_key(name)), name) or {}
+    as_fields(part, name)
+    return dict(part)
+
+
+def _text(part: Fields, key: str, at: str) -> str:
+    if isinstance(part.get(key), str) or not part:
+        return str(part.get(key, ""))
+    return json.dumps(as_json_data(part, at), ensure_ascii=False, sort_keys=True)
