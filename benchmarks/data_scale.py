@@ -29,7 +29,8 @@ with tempfile.TemporaryDirectory() as folder:
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name, num_hidden_layers=1))
     rows = load_dataset("json", data_files=file, split="train", cache_dir=folder)
     config = SFTConfig(folder, use_cpu=True, bf16=False, report_to="none", dataset_num_proc=2)
-    SFTTrainer(model, config, train_dataset=rows, processing_class=AutoTokenizer.from_pretrained(name))
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer)
 """
 
 
@@ -62,7 +63,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder that holds gsm8k_train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rows", type=int, default=100_000, help="the large file has ten times more")
+    parser.add_argument(
+        "--rows", type=int, default=100_000, help="the large file has ten times more"
+    )
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     check = [Path(sys.executable).with_name("millpond"), "check", "--model", options.model]
@@ -76,7 +79,10 @@ def main() -> None:
         small = write_chats(Path(scratch, "small.jsonl"), options.data, options.rows)
         ours, ratios = [], []
         for _ in range(options.rounds):
-            mine, theirs = timed([*check, small]), timed([sys.executable, "-c", TRL, options.model, small])
+            mine, theirs = (
+                timed([*check, small]),
+                timed([sys.executable, "-c", TRL, options.model, small]),
+            )
             show(f"Millpond, {options.rows:,} rows", small, *mine)
             show(f"TRL, {options.rows:,} rows", small, *theirs)
             ours.append(mine[0])

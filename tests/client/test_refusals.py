@@ -65,6 +65,7 @@ def test_bad_flags(flags, words, refused):
 
 def test_unknown_models(refused):
     assert "'nobody/nothing' is not a folder" in refused(model="nobody/nothing")
+    assert "Check the path" in refused(model="~nobody-at-all/model")
     assert "Check the path" in refused(model="/no/such/folder")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import site
 import subprocess
 import sys
@@ -34,6 +35,7 @@ def test_train_from_outside_the_checkout(source, tiny_model, sums, tmp_path):
     where = "import millpond_train; print(millpond_train.__file__)"
     assert Path(output_of(python, "-c", where, cwd=tmp_path)).is_relative_to(packages)
     flags = ["--model", tiny_model, "--out", "run", "--max-steps", "2", "--json"]
+    python.with_name("bash").symlink_to(shutil.which("bash"))  # Ray starts its workers with it
     no_compiler = os.environ | {"PATH": str(python.parent)}
     printed = output_of(
         python.with_name("millpond"), "train", sums, *flags, cwd=tmp_path, env=no_compiler

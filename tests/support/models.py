@@ -40,6 +40,18 @@ ARCHITECTURES = {
         **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
     },
     "gpt_oss": _BOTH_KINDS | {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "gemma4_text": {
+        "head_dim": 8,
+        "global_head_dim": 8,
+        "sliding_window": 5,
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": _BOTH_KINDS["layer_types"] * 2,
+        "vocab_size_per_layer_input": 512,
+        "hidden_size_per_layer_input": 8,
+    },
+    "mamba": {},
+    "llama4_text": {"head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 64},
     "bloom": {},
     "bert": {},
 }

@@ -6,8 +6,9 @@ import time
 import traceback
 from collections.abc import Callable
 
-from ray.train import FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
 from ray.train.torch import TorchConfig
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+from ray.train.v2.api.exceptions import WorkerGroupError
 
 from millpond_platform.errors import (
     MillpondError,

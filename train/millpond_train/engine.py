@@ -11,9 +11,9 @@ from deepspeed import utils as zero
 from peft.tuners import lora
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers.integrations import HfDeepSpeedConfig
+from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
-from millpond_platform.errors import ModelError
+from millpond_platform.errors import ModelError, RecipeError
 from millpond_platform.runs.execution import Execution
 from millpond_platform.runs.fast_paths import FastPath
 from millpond_platform.runs.packing import Example, MicroBatch, idle_batch, pack
@@ -40,7 +40,7 @@ class Engine:
     """Every method is a collective: all workers call it, in the same order."""
 
     def __init__(self, model_folder: Path, plan: Plan, execution: Execution) -> None:
-        self._execution = execution
+        self.execution = execution
         self._seed = plan.optimizer.seed
         self.rank = dist.get_rank()
         deepspeed_internals.forbid_compiled_ops()
@@ -61,7 +61,9 @@ class Engine:
 
     def drop_wrong_paths(self) -> dict[FastPath, str]:
         self.model.eval()
-        return drop_wrong_paths(self.model, self._deepspeed, self.device)
+        dropped = drop_wrong_paths(self.model, self._deepspeed, self.device)
+        self.execution = self.execution.without(dropped)
+        return dropped
 
     def step(self, number: int, examples: Sequence[Example], learning_rate: float) -> Update:
         torch.manual_seed(derived_seed("dropout", self._seed, number, self.rank))
@@ -108,8 +110,8 @@ class Engine:
     def _my_batches(self, examples: Sequence[Example]) -> list[MicroBatch]:
         return pack(
             examples,
-            budget=self._execution.token_budget,
-            workers=self._execution.workers,
+            budget=self.execution.token_budget,
+            workers=self.execution.workers,
             forest=FastPath.FOREST in self.model.fast_paths,
         )[self.rank]
 
@@ -120,7 +122,7 @@ class Engine:
         for batch in batches:
             share = self._deepspeed(to_device(batch, self.device)).total * (batch.weight / trained)
             # DeepSpeed averages over the workers, and the shares must add up.
-            self._deepspeed.backward(share * self._execution.workers)
+            self._deepspeed.backward(share * self.execution.workers)
             total += share.detach()
         for group in self._adam.param_groups:
             group["lr"] = learning_rate
@@ -149,14 +151,20 @@ def _load_model(folder: Path, plan: Plan, execution: Execution) -> StepModel:
             f"{plan.base_model.id} has no weights for {', '.join(missing[:3])}, which would be "
             "left random. Give --model a whole causal language model."
         )
-    adapted = add_adapter(
-        base,
-        rank=plan.lora.rank,
-        alpha=plan.lora.alpha,
-        dropout=plan.lora.dropout,
-        targets=plan.lora.target_modules,
-        seed=derived_seed("adapter", plan.optimizer.seed),
-    )
+    try:
+        adapted = add_adapter(
+            base,
+            rank=plan.lora.rank,
+            alpha=plan.lora.alpha,
+            dropout=plan.lora.dropout,
+            targets=plan.lora.target_modules,
+            seed=derived_seed("adapter", plan.optimizer.seed),
+        )
+    except ValueError as error:
+        raise RecipeError(
+            f"PEFT cannot adapt this model so ({error}). Start a new run with other "
+            "--target-modules or no --dropout."
+        ) from None
     model = StepModel(adapted, execution.fast_paths)
     if execution.activation_checkpointing:
         model.checkpoint_activations()

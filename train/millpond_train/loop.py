@@ -41,11 +41,9 @@ class Attempt:
         self._tokenizer = load_tokenizer(tokenizer_files)
         self._tokenizer.chat_template = folder.template(plan) or None
         self._engine = Engine(self._files.folder, plan, run.execution)
-        dropped = self._engine.drop_wrong_paths()
-        for path, reason in dropped.items():
+        for path, reason in self._engine.drop_wrong_paths().items():
             self._note(f"The fast path {path} is off for this model: {reason}.")
-        kept = tuple(path for path in run.execution.fast_paths if path not in dropped)
-        self._execution = run.execution.model_copy(update={"fast_paths": kept})
+        self._execution = self._engine.execution
         self._control = Control(folder, number, run, placed_at)
         self._losses: dict[int, float] = {}
         self._saved_step = 0

@@ -8,9 +8,9 @@ import ray
 from ray._common.utils import get_system_memory
 from ray._private.utils import get_num_cpus
 from ray.exceptions import RayError
-from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 
 _ABORT_SECONDS = 5
 

@@ -65,6 +65,8 @@ def _forest_obstacle(model: Any, text: Any) -> str | None:
     convolves = any(isinstance(layer, torch.nn.Conv1d) for layer in model.get_decoder().modules())
     if kinds or convolves:
         return "its recurrent or convolutional layers would carry one example into the next"
+    if getattr(text, "attn_temperature_tuning", False):
+        return "it scales attention by a token's place in the row, not by its position"
     if not model._supports_attention_backend:
         return "it does not use transformers' attention interface"
     return None

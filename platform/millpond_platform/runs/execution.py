@@ -1,6 +1,6 @@
 """The Execution: how a plan is run on given hardware. It changes the speed, not the result."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +8,7 @@ from millpond_platform.contracts.common import Document
 from millpond_platform.contracts.recipe import Extension, ResourceLimits
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.errors import CapacityError
-from millpond_platform.runs.fast_paths import FastPath
+from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS, FastPath
 from millpond_platform.runs.memory import GIB, MemoryModel
 from millpond_platform.runs.packing import Example, pack
 from millpond_platform.runs.plan import Plan
@@ -50,6 +50,13 @@ class Execution(Document):
     activation_checkpointing: bool
     fast_paths: tuple[FastPath, ...]
     predicted_peak_bytes: int
+
+    def without(self, dropped: Collection[FastPath]) -> "Execution":
+        budget = self.token_budget
+        if FastPath.CHUNKED_LOSS in dropped:  # the memory model counted on one chunk of logits
+            budget = min(budget, LOGIT_CHUNK_ROWS[self.device])
+        kept = tuple(path for path in self.fast_paths if path not in dropped)
+        return self.model_copy(update={"fast_paths": kept, "token_budget": budget})
 
     def suits(self, hardware: Hardware, wishes: Extension) -> bool:
         """Whether a resumed run can keep this Execution, and with it the same bytes."""

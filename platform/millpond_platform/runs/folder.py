@@ -116,6 +116,7 @@ class RunFolder:
             self.storage.write(_RUN, run.to_json())
             self.storage.write(f"attempts/{attempt}/{_RUN}", run.to_json())
             self.storage.remove(_RESULT)
+            self.storage.remove("stop")  # it was meant for an earlier attempt
         return attempt
 
     def end_attempt(self, plan: Plan, error: MillpondError | None) -> Result:

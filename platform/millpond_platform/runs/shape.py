@@ -7,6 +7,8 @@ from difflib import get_close_matches
 from millpond_platform.errors import RecipeError
 
 ALL_LINEAR = "all-linear"
+# Linear in name only: a router returns more than its product, and Mamba's kernels skip the layer.
+_NOT_ADAPTABLE = ("router", "mixer.out_proj", "mamba.out_proj")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class ModelShape:
 
     def resolve_targets(self, wanted: Sequence[str]) -> tuple[str, ...]:
         """Checks each name as PEFT will match it; PEFT itself skips a misspelt one in silence."""
-        valid = sorted({linear.name.rpartition(".")[2] for linear in self.linears})
+        linears = [one for one in self.linears if not any(map(one.matches, _NOT_ADAPTABLE))]
+        valid = sorted({linear.name.rpartition(".")[2] for linear in linears})
         targets = sorted({*wanted, *valid} - {ALL_LINEAR} if ALL_LINEAR in wanted else {*wanted})
         choices = f"Give --target-modules any of: {', '.join(valid)}."
         for target in targets:
@@ -49,7 +52,7 @@ class ModelShape:
                     f"The target module {target!r} shares its weight with the embeddings, so the "
                     f"adapter could not be merged. {choices}"
                 )
-            if not any(linear.matches(target) for linear in (*self.linears, self.head)):
+            if not any(linear.matches(target) for linear in (*linears, self.head)):
                 guesses = get_close_matches(target, valid, n=1)
                 guess = f" Did you mean {guesses[0]}?" if guesses else ""
                 raise RecipeError(f"The model has no linear layer {target!r}.{guess} {choices}")

@@ -1,5 +1,8 @@
 """The fast paths against plain transformers + PEFT, on a GPU too where there is one."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +11,7 @@ from millpond_platform.runs.architecture import read_shape
 from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS, FastPath
 from millpond_platform.runs.packing import Example, pack
 from millpond_train.step import attention
-from millpond_train.step.batch import to_device
+from millpond_train.step.batch import Branch, to_device
 from millpond_train.step.lora import FusedLinear, add_adapter
 from millpond_train.step.model import StepModel, load_base
 from millpond_train.step.probe import drop_wrong_paths
@@ -16,7 +19,7 @@ from support.models import build_model
 from support.oracle import mean_loss
 
 FOREST_ARCHITECTURES = [
-    *("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gpt2"),
+    *("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gemma4_text", "gpt2"),
     *("phi3", "granite", "cohere"),
 ]
 DEVICES = [torch.device(name) for name in ["cpu", "cuda"][: 1 + torch.cuda.is_available()]]
@@ -146,6 +149,58 @@ def test_the_probe_catches_attention_that_the_config_does_not_give_away(load, de
     model = StepModel(adapted, list(FastPath))
     assert FastPath.FOREST in drop_wrong_paths(model, model, device)
     assert_same(fast(model, examples, device), expected)
+
+
+def test_attention_sinks_are_not_taken_for_rounding_in_bf16(device):
+    base = build_model("gpt_oss", initializer_range=0.02).to(device, torch.bfloat16)
+    adapted = add_adapter(base, rank=4, alpha=8, dropout=0, targets=["q_proj"], seed=1)
+    model = StepModel(adapted, list(FastPath))
+    assert "s_aux" in drop_wrong_paths(model, model, device)[FastPath.FOREST]
+
+
+def test_large_scores_lose_nothing_in_bf16(device, monkeypatch):
+    monkeypatch.setattr(attention, "has_flash_kernel", lambda query: False)
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 1, 2, 64, 16, device=device).bfloat16()
+    query, key = query + 2, key + 20  # as a large bias would make them
+    branches = (Branch(0, 64, torch.arange(64, device=device)),)
+    found, _ = attention._attend(None, query, key, value, None, branches=branches)
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        query.float(), key.float(), value.float(), is_causal=True
+    ).transpose(1, 2)
+    assert (found - exact).norm() / exact.norm() < 0.005
+
+
+def test_checkpointing_frees_keys_on_the_route_through_kernels(load, device, monkeypatch):
+    keys, route = [], attention._attend_by_kernel
+
+    def watched(query, key, *rest):
+        keys.append(weakref.ref(key))
+        return route(query, key, *rest)
+
+    monkeypatch.setattr(attention, "has_flash_kernel", lambda query: True)
+    monkeypatch.setattr(attention, "_attend_by_kernel", watched)
+    model = StepModel(load("llama"), list(FastPath))
+    model.checkpoint_activations()
+    [[batch]] = pack(forking_examples(), budget=4096)
+    loss = model(to_device(batch, device)).total
+    gc.collect()
+    assert [key() for key in keys] == [None, None]
+    loss.backward()
+
+
+@pytest.mark.parametrize("architecture", ["mamba", "llama4_text"])
+def test_the_default_targets_are_those_that_peft_can_adapt(architecture, load, device, tmp_path):
+    adapted, examples = load(architecture), forking_examples()
+    expected = mean_loss(adapted, examples).item()
+    assert read_shape(architecture, tmp_path).forest_obstacle
+    model = StepModel(adapted, [FastPath.FUSED_LORA, FastPath.CHUNKED_LOSS])
+    assert drop_wrong_paths(model, model, device) == {}
+    trained = sum(int(example.trained.sum()) for example in examples)
+    [[batch]] = pack(examples, budget=4096, forest=False)
+    assert model(to_device(batch, device)).total.item() / trained == pytest.approx(
+        expected, rel=1e-5
+    )
 
 
 def test_the_probe_catches_an_unknown_rule_for_logits(load, device):

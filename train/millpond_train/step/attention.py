@@ -31,6 +31,10 @@ class Window:
     size: int
     visible: Callable[[int, int, Tensor, Tensor], Tensor]
 
+    def __getitem__(self, _: object) -> "Window":
+        """Some models slice their mask to the queries that they keep, which here is all."""
+        return self
+
 
 @dataclass(frozen=True)
 class _Scoring:
@@ -56,8 +60,12 @@ def _attend(
     branches: tuple[Branch, ...],
     scaling: float | None = None,
     softcap: float | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    for name, given in others.items():
+        # Sinks or a position bias, say. In bf16, leaving one out could pass for rounding.
+        if isinstance(given, Tensor) and name != "position_ids":
+            raise TypeError(f"its attention takes {name}")
     window = attention_mask
     if window and all(len(branch.path) <= window.size for branch in branches):
         window = None
@@ -76,7 +84,7 @@ def has_flash_kernel(query: Tensor) -> bool:
 def _attend_by_kernel(
     query: Tensor, key: Tensor, value: Tensor, branches: tuple[Branch, ...], scale: float
 ) -> Tensor:
-    def along_path(queries: Tensor, path: Tensor) -> Tensor:
+    def along_path(queries: Tensor, key: Tensor, value: Tensor, path: Tensor) -> Tensor:
         keys, values = key.index_select(2, path), value.index_select(2, path)
         mask = causal_lower_right(queries.shape[2], len(path))
         return scaled_dot_product_attention(
@@ -94,7 +102,13 @@ def _attend_by_kernel(
         else:
             # Gathered again for the backward pass, or each branch would keep a copy of the prefix.
             output = checkpoint(
-                along_path, queries, branch.path, use_reentrant=False, preserve_rng_state=False
+                along_path,
+                queries,
+                key,
+                value,
+                branch.path,
+                use_reentrant=False,
+                preserve_rng_state=False,
             )
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1)
@@ -123,7 +137,8 @@ class _BlockAttention(torch.autograd.Function):
             keys, values = key.index_select(1, branch.path), value.index_select(1, branch.path)
             for rows, seen in _blocks(branch, scoring.window):
                 weights, _ = _weights(query[:, rows], keys[:, seen], seen, scoring)
-                output[rows] = (weights @ values[:, seen]).unflatten(1, (-1, group)).transpose(0, 1)
+                mixed = weights.to(value.dtype) @ values[:, seen]
+                output[rows] = mixed.unflatten(1, (-1, group)).transpose(0, 1)
         ctx.save_for_backward(query, key, value)
         ctx.branches, ctx.scoring = branches, scoring
         return output.flatten(1, 2)
@@ -143,10 +158,11 @@ class _BlockAttention(torch.autograd.Function):
             for rows, seen in _blocks(branch, ctx.scoring.window):
                 weights, cap_slope = _weights(query[:, rows], keys[:, seen], seen, ctx.scoring)
                 grad = output_grad[:, rows].flatten(1, 2)
-                values_grad[:, seen] += weights.mT @ grad
+                values_grad[:, seen] += weights.to(grad.dtype).mT @ grad
                 scores_grad = _through_softmax(grad @ values[:, seen].mT, weights)
                 if cap_slope is not None:
                     scores_grad *= cap_slope
+                scores_grad = scores_grad.to(grad.dtype)
                 query_grad[:, rows] = (scores_grad @ keys[:, seen]).unflatten(1, (-1, group))
                 keys_grad[:, seen] += scores_grad.mT @ query[:, rows].flatten(1, 2)
             key_grad.index_add_(1, branch.path, keys_grad, alpha=ctx.scoring.scale)
@@ -170,7 +186,8 @@ def _weights(
 ) -> tuple[Tensor, Tensor | None]:
     """One block's attention weights, and the slope of the soft cap where there is one."""
     heads, count, group, _ = queries.shape
-    scores = (queries.flatten(1, 2) @ keys.mT).mul_(scoring.scale)
+    # In fp32, as the kernels do: some models' scores run into the hundreds.
+    scores = (queries.flatten(1, 2).float() @ keys.float().mT).mul_(scoring.scale)
     cap_slope = None
     if scoring.softcap is not None:
         cap_slope = 1 - scores.div_(scoring.softcap).tanh_().square()
@@ -187,9 +204,8 @@ def _weights(
 
 
 def _through_softmax(weights_grad: Tensor, weights: Tensor) -> Tensor:
-    # The two terms nearly cancel, which bf16 cannot afford.
     product = weights_grad.float().mul_(weights)
-    return product.addcmul_(weights, product.sum(-1, keepdim=True), value=-1).to(weights.dtype)
+    return product.addcmul_(weights, product.sum(-1, keepdim=True), value=-1)
 
 
 AttentionInterface.register(FOREST_ATTENTION, _attend)

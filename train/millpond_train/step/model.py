@@ -26,7 +26,7 @@ def load_base(folder: Path, dtype: torch.dtype) -> tuple[PreTrainedModel, list[s
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     # transformers' default attention kernel silently leaves the soft cap out.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    model, loading = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=dtype,
         attn_implementation="eager" if capped else None,
@@ -34,6 +34,7 @@ def load_base(folder: Path, dtype: torch.dtype) -> tuple[PreTrainedModel, list[s
         trust_remote_code=False,
         output_loading_info=True,
     )
+    model, loading = loaded
     return model, sorted(loading["missing_keys"])
 
 
@@ -56,6 +57,8 @@ class StepModel(nn.Module):
     def use(self, fast_paths: Collection[FastPath]) -> None:
         self.fast_paths = frozenset(fast_paths)
         set_fused(self.adapted, FastPath.FUSED_LORA in fast_paths)
+        # cuDNN's attention builds a plan for each new length, and nearly every length is new.
+        torch.backends.cuda.enable_cudnn_sdp(not fast_paths)
         forest = FastPath.FOREST in fast_paths
         self.base.set_attn_implementation(FOREST_ATTENTION if forest else self._plain_attention)
 
@@ -102,5 +105,8 @@ class StepModel(nn.Module):
             }
         if FastPath.CHUNKED_LOSS not in self.fast_paths:
             return plain_loss(self.base(**inputs).logits, batch.targets)
-        hidden = self.base.base_model(**inputs).last_hidden_state
+        # Not `base_model`, which for some architectures is the whole model again.
+        parts = (part for part in self.base.children() if isinstance(part, PreTrainedModel))
+        body = next(parts, self.base.base_model)
+        hidden = body(**inputs).last_hidden_state
         return Loss(*self.base.get_output_embeddings()(hidden, batch.targets, self._logit_rule))

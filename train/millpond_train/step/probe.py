@@ -37,6 +37,8 @@ def drop_wrong_paths(
     def fault(paths: list[FastPath]) -> str | None:
         try:
             gap = (losses(paths) - expected).abs().mean().item()
+        except torch.OutOfMemoryError:
+            raise  # it may be this worker's alone, and all must come to the same verdict
         except (AttributeError, TypeError, ValueError, KeyError, RuntimeError) as error:
             return f"this architecture cannot run it ({type(error).__name__}: {error})"
         if gap <= _TOLERANCE[model.base.dtype]:
