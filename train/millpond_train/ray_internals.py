@@ -50,7 +50,9 @@ class AbortableTrainer(TorchTrainer):
         ]
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
-        arguments["scaling_policy"] = _PlacementGroupOnly(self.scaling_config)
+        arguments["scaling_policy"] = _PlacementGroupOnly(
+            arguments["scaling_policy"].scaling_config
+        )
         return super()._initialize_and_run_controller(**arguments)
 
     def _register_sigint_handler(self, controller: Any) -> None:

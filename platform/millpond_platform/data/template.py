@@ -46,7 +46,7 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], tools: Tools, *, prompting: bool = False) -> str:
         try:
-            texts, _ = render_jinja_template(
+            rendered = render_jinja_template(
                 [messages],
                 tools=list(tools) if tools else None,
                 chat_template=self._source,
@@ -64,7 +64,7 @@ class ChatTemplate:
                 f"is refused by the chat template ({str(error).rstrip('.')[:300]}). Change the "
                 "row, or give another template with --chat-template.",
             ) from None
-        return str(texts[0])
+        return str(rendered[0][0])
 
     def exchange(self, messages: list[Message], tools: Tools) -> Exchange:
         """The last message, as the reply to those before it."""
