@@ -3,13 +3,16 @@
 import os
 import secrets
 import site
+import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+
+from millpond_train import janitor
 
 _OBJECT_STORE_BYTES = 80 << 20  # about Ray's least; nothing but small messages goes through it
 # Ray's sockets lie some 70 characters below its folder, and a socket's path may have about 105.
@@ -58,12 +61,10 @@ def private_ray(cores: int) -> Iterator[dict[str, str]]:
     import ray
 
     root = tempfile.gettempdir()
-    children_before = set(psutil.Process().children(recursive=True))
-    with tempfile.TemporaryDirectory(
-        prefix="millpond-",
-        dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp",
-        ignore_cleanup_errors=True,
-    ) as folder:
+    folder = tempfile.mkdtemp(
+        prefix="millpond-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp"
+    )
+    with _janitor(folder) as list_processes:
         try:
             with _environment(make_quiet_home(Path(folder)) | _FEWER_CHORES):
                 ray.init(
@@ -73,19 +74,27 @@ def private_ray(cores: int) -> Iterator[dict[str, str]]:
                     object_store_memory=_OBJECT_STORE_BYTES,
                     _temp_dir=folder,
                 )
+            list_processes()
             yield {"HOME": str(Path.home())}
         finally:
-            ours = set(psutil.Process().children(recursive=True)) - children_before
+            list_processes()
             ray.shutdown()
-            _end(ours)
 
 
-def _end(processes: set[psutil.Process]) -> None:
-    """Ray's shutdown leaves its agents and workers to notice it in their own time."""
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(processes, timeout=2)
+@contextmanager
+def _janitor(folder: str) -> Iterator[Callable[[], None]]:
+    """Gives a function that tells the janitor of every process started since."""
+    command = [sys.executable, "-P", janitor.__file__, folder]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, text=True, start_new_session=True
+    ) as child:
+        before = set(psutil.Process().children(recursive=True))
+
+        def list_processes() -> None:
+            for process in set(psutil.Process().children(recursive=True)) - before:
+                print(process.pid, file=child.stdin, flush=True)
+
+        yield list_processes
 
 
 @contextmanager
