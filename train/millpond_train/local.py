@@ -19,6 +19,7 @@ _OBJECT_STORE_BYTES = 80 << 20  # about Ray's least; nothing but small messages 
 _LONGEST_TEMP_ROOT = 12
 # Each time Ray wakes, it stalls all of a CPU worker's threads. One run needs few of its chores.
 _FEWER_CHORES = {
+    "RAY_worker_niceness": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",

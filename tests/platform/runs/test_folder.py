@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -80,3 +81,13 @@ def test_a_model_that_has_changed_since_the_plan_is_refused(tmp_path, sums):
     weights.write_bytes(weights.read_bytes()[:-4] + b"\0\0\0\0")
     with pytest.raises(ModelError, match="have changed"):
         find_pinned(pin)
+
+
+def test_a_run_stored_in_the_first_formats_opens_whole():
+    folder = RunFolder(str(Path(__file__).parents[2] / "fixtures/run-v1"))
+    plan, result = folder.run().plan, folder.result()
+    folder.verify(plan)
+    assert plan.sha256 == result.plan_sha256
+    assert folder.checkpoints(plan).latest(print).manifest.step == result.steps == 2
+    assert folder.history().result(plan, None) == result
+    assert folder.history().metrics() == folder.storage.read("metrics.jsonl")

@@ -101,6 +101,7 @@ def test_the_forest_gives_the_plain_loss_and_gradients(
     # Small enough that these short examples span several blocks and chunks.
     monkeypatch.setattr(attention, "_CPU_BLOCK", 4)
     monkeypatch.setattr(attention, "_GPU_BLOCK", 4)
+    monkeypatch.setattr(attention, "_KEPT_UP_TO", 8)
     monkeypatch.setitem(LOGIT_CHUNK_ROWS, device.type, 9)
     adapted, examples = load(architecture), forking_examples()
     expected = plain(adapted, examples)

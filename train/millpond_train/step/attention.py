@@ -22,6 +22,8 @@ FOREST_ATTENTION = "millpond_forest"
 # Queries scored at a time: small enough for a CPU's cache, large enough to keep a GPU busy.
 _CPU_BLOCK = 128
 _GPU_BLOCK = 1024
+# Up to this many keys, a block's weights are small beside the layer's other activations.
+_KEPT_UP_TO = 384
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ def _attend_by_kernel(
 
 
 class _BlockAttention(torch.autograd.Function):
-    """Keeps only queries, keys and values, and scores each block again for the backward pass.
+    """Scores all but the shortest blocks again for the backward pass, so memory stays linear.
 
     Queries are held as (key heads, tokens, group, width), so that the heads which share a key
     head make one matrix.
@@ -133,19 +135,22 @@ class _BlockAttention(torch.autograd.Function):
         query = query.unflatten(0, (len(key), -1)).transpose(1, 2).contiguous()
         heads, length, group, _ = query.shape
         output = query.new_empty(length, heads, group, value.shape[-1])
+        kept: list[Tensor | None] = []
         for branch in branches:
             keys, values = key.index_select(1, branch.path), value.index_select(1, branch.path)
             for rows, seen in _blocks(branch, scoring.window):
-                weights, _ = _weights(query[:, rows], keys[:, seen], seen, scoring)
+                weights, cap_slope = _weights(query[:, rows], keys[:, seen], seen, scoring)
+                is_small = weights.shape[-1] <= _KEPT_UP_TO and weights.dtype == value.dtype
+                kept.append(weights if is_small and cap_slope is None else None)
                 mixed = weights.to(value.dtype) @ values[:, seen]
                 output[rows] = mixed.unflatten(1, (-1, group)).transpose(0, 1)
-        ctx.save_for_backward(query, key, value)
+        ctx.save_for_backward(query, key, value, *kept)
         ctx.branches, ctx.scoring = branches, scoring
         return output.flatten(1, 2)
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        query, key, value = ctx.saved_tensors
+        query, key, value, *kept = ctx.saved_tensors
         heads, _, group, _ = query.shape
         output_grad = output_grad.unflatten(1, (heads, group)).transpose(0, 1).contiguous()
         query_grad = torch.empty_like(query)
@@ -156,7 +161,9 @@ class _BlockAttention(torch.autograd.Function):
             keys_grad = torch.zeros_like(keys, dtype=torch.float32)
             values_grad = torch.zeros_like(values, dtype=torch.float32)
             for rows, seen in _blocks(branch, ctx.scoring.window):
-                weights, cap_slope = _weights(query[:, rows], keys[:, seen], seen, ctx.scoring)
+                weights, cap_slope = kept.pop(0), None
+                if weights is None:
+                    weights, cap_slope = _weights(query[:, rows], keys[:, seen], seen, ctx.scoring)
                 grad = output_grad[:, rows].flatten(1, 2)
                 values_grad[:, seen] += weights.to(grad.dtype).mT @ grad
                 scores_grad = _through_softmax(grad @ values[:, seen].mT, weights)

@@ -1,7 +1,7 @@
 """Cross-entropy on the trained positions, a chunk of logits at a time."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,8 @@ from transformers import PreTrainedConfig
 
 from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS
 from millpond_train.step.batch import Targets
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 class Loss(NamedTuple):
@@ -63,7 +65,6 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         chunks = -(-len(hidden) // LOGIT_CHUNK_ROWS[hidden.device.type])
         size = -(-len(hidden) // chunks)
-        scratch = hidden.new_empty(size, len(weight))
         hidden_grad = torch.empty_like(hidden)
         losses = hidden.new_empty(len(targets.ids), dtype=torch.float32)
         for start in range(0, len(hidden), size):
@@ -71,8 +72,8 @@ class _ChunkedLoss(torch.autograd.Function):
             pairs = slice(targets.starts[start], targets.starts[end])
             wanted = (targets.rows[pairs] - start, targets.ids[pairs])
 
-            product = torch.mm(hidden[start:end], weight.T, out=scratch[: end - start])
-            logits = (product if bias is None else product.add_(bias)).float()
+            product = _head_product(hidden[start:end], weight, bias)
+            logits = product.float()
             cap_slope = _apply_rule(logits, rule)
             logits -= logits.amax(1, keepdim=True)
             wanted_logits = logits[wanted]
@@ -95,6 +96,15 @@ class _ChunkedLoss(torch.autograd.Function):
         (hidden_grad,) = ctx.saved_tensors
         scaled = hidden_grad.float() * (total_grad * ctx.scale)
         return scaled.to(hidden_grad.dtype), None, None, None, None
+
+
+def _head_product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if hidden.is_cpu and hidden.dtype == torch.float32 and _HAS_ONEDNN:
+        # MKL, the default, runs a product this wide at little over half of oneDNN's speed.
+        return cast(
+            Tensor, torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
+        )
+    return nn.functional.linear(hidden, weight, bias)
 
 
 def _apply_rule(logits: Tensor, rule: LogitRule) -> Tensor | None:
