@@ -6,16 +6,24 @@ from millpond_platform.data.source import open_source
 from millpond_platform.observer import Observer
 
 
+class Notes(Observer):
+    def __init__(self):
+        self.texts = []
+
+    def note(self, text):
+        self.texts.append(text)
+
+
 def read(*paths, columns=(), encoding=None, largest=1 << 30, most=100_000, seed=17):
     options = ReadOptions(Columns(*columns), encoding, largest)
-    with open_source(
-        paths, options, seed=seed, split="train", most=most, observer=Observer()
-    ) as source:
+    notes = Notes()
+    with open_source(paths, options, seed=seed, split="train", most=most, observer=notes) as source:
         return SimpleNamespace(
             chats=[source.chat(row) for row in source.rows],
             lines=[row.place.line for row in source.rows],
             ids=[row.id for row in source.rows],
             problems=source.problems.first,
+            notes=notes.texts,
             dataset_hash=source.dataset_hash,
         )
 

@@ -1,6 +1,6 @@
 """Rows as readers give them, what can be wrong with one, and the limits on input."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 LONGEST_ROW = 16 << 20  # characters
 DEEPEST_NESTING = 64
 MOST_MESSAGES = 2_000
+
+Notify = Callable[[str], None]
 
 
 class BadRowError(Exception):
@@ -53,6 +55,12 @@ class Columns:
 
     prompt: str | None = None
     completion: str | None = None
+
+
+def some_lines(lines: Sequence[int]) -> str:
+    """`line 4`, or `lines 4, 9, 12 and 7 more`."""
+    more = f" and {len(lines) - 3:,} more" if len(lines) > 3 else ""
+    return f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:3]))}{more}"
 
 
 @lru_cache(maxsize=4096)

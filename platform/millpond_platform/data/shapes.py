@@ -30,6 +30,7 @@ _PAIRS = (
     ("input", "output"),
     *((prompt, "expectedoutput") for prompt in ("instruction", "question", "input")),
 )
+_MESSAGE_KEYS = {"role", "from", "content", "value", "speaker"}
 _SYSTEM_KEYS = ("system", "systemprompt", "systemmessage")
 _MORE_PROMPT_KEYS = ("instruction", "input", "context", "passage", "choices")
 _REPLY_KEYS = {"chosen", *(completion for _, completion in _PAIRS)}
@@ -71,6 +72,7 @@ class RowReader:
         try:
             shape = self._shape(row, fields)
         except UnknownShapeError:
+            self._refuse_wrapper(row, row, alone=len(row) == 1)
             self._name_missing_column(fields)
             raise
         if len(self.shapes) < _MOST_SHAPES_NAMED:
@@ -78,7 +80,13 @@ class RowReader:
         refuse_media(fields)
         own_id = fields.get("id")
         has_id = isinstance(own_id, str | int | float) and not is_blank(own_id)
-        return str(own_id).strip() if has_id else None, shape.to_chat(fields)
+        try:
+            chat = shape.to_chat(fields)
+        except BadRowError:
+            _refuse_whole_columns(shape, fields)
+            self._refuse_wrapper(row, [key for key in row if plain_key(key) in shape.required])
+            raise
+        return str(own_id).strip() if has_id else None, chat
 
     def _shape(self, row: Mapping[str, Any], fields: Fields) -> Shape:
         if not self._columns.completion and is_task(fields):
@@ -92,11 +100,51 @@ class RowReader:
                 return find_shape(filled, self._columns)
         return find_shape(tuple(row), self._columns)
 
+    def _refuse_wrapper(
+        self, row: Mapping[str, Any], keys: Iterable[str], *, alone: bool = False
+    ) -> None:
+        """An API's reply or an export often keeps all the rows under one key."""
+        for key in keys:
+            if self._holds_rows(row[key], alone=alone):
+                raise UnknownShapeError(
+                    None,
+                    f"wraps its rows in an outer object, under {key[:40]!r}. Save that list alone, "
+                    "as a JSON array or with one row on each line."
+                    + f" If the object is itself a row, name its columns with {_FLAGS}."
+                    * (len(row) > 2),
+                ) from None
+
+    def _holds_rows(self, value: Any, *, alone: bool) -> bool:
+        if isinstance(value, dict):
+            return any(self._holds_rows(part, alone=False) for part in value.values())
+        if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+            return False
+        if not _MESSAGE_KEYS.isdisjoint(map(plain_key, value[0])):
+            return False
+        with suppress(UnknownShapeError):
+            return bool(find_shape(tuple(value[0]), self._columns))
+        return alone
+
     def _name_missing_column(self, fields: Fields) -> None:
         for shape in self.shapes.values():
             for key in shape.required:
                 if plain_key(key) not in fields:
                     raise BadRowError(key, "is missing. Add it, or remove the row.") from None
+
+
+def _refuse_whole_columns(shape: Shape, fields: Fields) -> None:
+    columns = [fields.get(plain_key(key)) for key in shape.required]
+    # pandas keys a column's values by the row's number.
+    if len(columns) == 2 and all(
+        (isinstance(column, dict) and "0" in column)
+        or (isinstance(column, list) and len(column) > 1 and isinstance(column[0], str))
+        for column in columns
+    ):
+        raise UnknownShapeError(
+            None,
+            "holds whole columns in one object. Write an object for each row, as pandas does with "
+            'to_json(orient="records").',
+        ) from None
 
 
 @lru_cache(maxsize=256)

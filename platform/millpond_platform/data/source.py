@@ -13,7 +13,7 @@ from typing import IO
 
 from millpond_platform.data.chat import Chat
 from millpond_platform.data.readers.files import ReadOptions, find_files, read_file
-from millpond_platform.data.rows import BadRowError, Place, Problem
+from millpond_platform.data.rows import BadRowError, Notify, Place, Problem
 from millpond_platform.data.selection import Ranking, select
 from millpond_platform.data.shapes import RowReader, UnknownShapeError
 from millpond_platform.errors import DataError
@@ -79,7 +79,7 @@ def open_source(
         scan = _Scan(spool, options, for_training=split == "train")
         for file in files:
             with observer.progress(f"Reading {file.name}", file.stat().st_size) as advance_to:
-                scan.read(file, advance_to)
+                scan.read(file, advance_to, observer.note)
         scan.refuse_if_unusable(paths)
 
         dataset_hash = scan.dataset_hash.hexdigest()
@@ -118,11 +118,11 @@ class _Scan:
         self.reasoning = bytearray()
         self.rows_read = 0
 
-    def read(self, file: Path, advance_to: Advance) -> None:
+    def read(self, file: Path, advance_to: Advance, notify: Notify) -> None:
         self.files.append(str(file))
         self._file_starts.append(len(self.ids))
         self._units.append("line")
-        for line, value, unit in read_file(file, self._options, advance_to):
+        for line, value, unit in read_file(file, self._options, advance_to, notify):
             self._units[-1] = unit
             self.rows_read += 1
             try:

@@ -68,6 +68,8 @@ def as_structure(value: Any, field: str) -> Any:
     """A table's cell holds lists and objects as JSON text, and so do many JSON files."""
     if is_blank(value):
         return None
+    if isinstance(value, BadRowError):
+        raise BadRowError(field, value.reason)
     if not isinstance(value, str):
         return value
     try:

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import tempfile
+import zipfile
 from pathlib import Path
 
 import openpyxl
@@ -146,6 +147,9 @@ def test_other_encodings_need_the_flag(name, encoding, tmp_path):
     assert pairs_of(read(file, encoding=encoding)) == PAIRS
 
 
+ACCOUNTING = openpyxl.styles.numbers.BUILTIN_FORMATS[44]
+
+
 def test_spreadsheet_cells_read_as_they_are_shown(tmp_path):
     cells = [
         (7, "000", "007"),
@@ -156,6 +160,18 @@ def test_spreadsheet_cells_read_as_they_are_shown(tmp_path):
         (2.5, "0", "3"),
         (1234.125, "#,##0.00", "1,234.13"),
         (datetime.time(6, 10), "h:mm", "6:10"),
+        (1234.5, '"$"#,##0.00', "$1,234.50"),
+        (-5, "$#,##0", "-$5"),
+        (9.9, "#,##0.00\\ [$€-407]", "9.90 €"),
+        (12, "[$£-809]#,##0.00", "£12.00"),
+        (-1200, '"$"#,##0_);[Red]("$"#,##0)', "($1,200)"),
+        (3.5, ACCOUNTING, "$3.50"),
+        (-3.5, ACCOUNTING, "$(3.50)"),
+        (0, ACCOUNTING, "$-"),
+        (2.5, '0.0## "kg"', "2.5 kg"),
+        (12, '0"%"', "12%"),
+        (12345, "0.00E+00", "1.23E+04"),
+        (1.5, "@", "1.5"),
         (True, "General", "TRUE"),
         (datetime.datetime(2024, 2, 1), "yyyy-mm-dd", "2024-02-01"),
         ("one_x000D_\ntwo", "General", "one\ntwo"),
@@ -171,6 +187,121 @@ def test_spreadsheet_cells_read_as_they_are_shown(tmp_path):
         (len(cells) + 2, "completion"),
         (len(cells) + 3, "completion"),
     ]
+
+
+@pytest.mark.parametrize("number_format", ["# ?/?", "000-0000", '0.0,"k"', "[>9]0;0.0"])
+def test_a_number_format_that_is_not_applied_is_named(number_format, tmp_path):
+    book = workbook([[*TABLE[0], "unused"], ["q", 1.5], ["q", "a", 1.5]])
+    book.active["B2"].number_format = book.active["C3"].number_format = number_format
+    found = read(write(tmp_path, "cells.xlsx", saved(book)))
+    assert found.lines == [3]
+    assert f"completion is 1.5 in the number format {number_format!r}" in found.problems[0].message
+
+
+def test_a_cell_merged_downwards_belongs_to_each_row(tmp_path):
+    rows = [["Be brief.", "a", "1"], [None, "b", "2"], [], [None, "c", "3"], [None, "Part two"]]
+    book = workbook([["Title"], ["system", *TABLE[0]], *rows])
+    for cells in ("A1:C1", "A3:A5", "B4:B5", "C4:C5", "B7:C7"):
+        book.active.merge_cells(cells)
+    found = read(write(tmp_path, "merged.xlsx", saved(book)))
+    assert pairs_of(found) == [("Be brief.", "a", "1"), ("Be brief.", "b", "2"), ("c", "3")]
+    assert "line 4: a merged cell is repeated" in found.notes[-1]
+    [bad] = found.problems
+    assert "line 7: completion lies in the merged cell B7:C7" in str(bad)
+
+
+@pytest.mark.parametrize(
+    ("stored", "system"),
+    [
+        ("><f>B2</f><v/>", None),
+        ("><f>B2</f>", None),
+        ("><f>B2</f><v>0</v>", None),  # XlsxWriter's stand-in
+        ("><f>B2</f><v>7</v>", ("7",)),
+        (' t="str"><f>B2</f><v>Be brief.</v>', ("Be brief.",)),
+        (' t="str"><f>B2</f><v></v>', ()),
+    ],
+)
+def test_a_formula_is_its_saved_value_or_is_named(stored, system, tmp_path):
+    book = saved(workbook([["system", *TABLE[0]], [5, "q", "a"]]))
+    file = tmp_path / "formula.xlsx"
+    with zipfile.ZipFile(io.BytesIO(book)) as plain, zipfile.ZipFile(file, "w") as edited:
+        for part in plain.namelist():
+            edited.writestr(part, plain.read(part).replace(b' t="n"><v>5</v>', stored.encode()))
+    found = read(file)
+    if system is None:
+        assert found.problems[0].message.startswith("system is a formula with no saved value")
+    else:
+        assert pairs_of(found) == [(*system, "q", "a")]
+
+
+def test_other_sheets_and_hidden_rows_are_noted(tmp_path):
+    book = workbook([["Read me"]], TABLE)
+    book["Sheet1"].row_dimensions[3].hidden = True
+    found = read(write(tmp_path, "rows.xlsx", saved(book)))
+    assert pairs_of(found) == PAIRS
+    assert "reading the sheet 'Sheet1', and not 'Sheet'" in found.notes[0]
+    assert "line 3: hidden or filtered rows are read" in found.notes[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("untidy.csv", "skipping lines 1, 2 ('Our \"best data'), above the header on line 4"),
+        ("untidy.xlsx", "skipping line 1 ('Text'), above the header on line 3"),
+    ],
+)
+def test_lines_above_the_header_are_noted(name, words, tmp_path):
+    assert words in read(write(tmp_path, name, SAME[name])).notes[-1]
+
+
+@pytest.mark.parametrize("name", [name for name in SAME if not name.startswith("untidy")])
+def test_a_tidy_file_gets_no_note(name, tmp_path):
+    assert read(write(tmp_path, name, SAME[name])).notes == []
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize(
+    "rows", ['a,"1\nb,2\n\nc,3"\n', '"a,1\nb,2\nc",3\n', 'a,"1\nb,12 inches"\n']
+)
+def test_rows_swallowed_by_two_stray_quotes_are_noted(rows, separator, tmp_path):
+    text = f"prompt,completion\nfirst,fine\n{rows}last,fine\n".replace(",", separator)
+    found = read(write(tmp_path, "rows.csv", text))
+    assert len(found.chats) == 3
+    [note] = found.notes
+    assert "line 3: a quoted cell runs over lines that look like rows" in note
+
+
+def test_prose_on_several_lines_is_not_taken_for_rows(tmp_path):
+    rows = [TABLE[0], ("Write to Al", "Dear Al,\nWell, no.\nBye"), ("Add", "One\nTwo, three\n6")]
+    assert read(write(tmp_path, "rows.csv", delimited(rows))).notes == []
+
+
+@pytest.mark.parametrize("table", ["prompt,completion\na,b", "text\na"])
+def test_a_fence_around_a_table_is_named(table, tmp_path):
+    found = read(write(tmp_path, "rows.csv", f"```csv\n{table}\n```\n"))
+    assert found.lines == [3]
+    assert "line 4: is a Markdown code fence" in str(found.problems[0])
+
+
+def test_fences_and_comments_are_bad_lines_with_their_cause(tmp_path):
+    good = json.dumps(OBJECTS[0])
+    causes = {
+        "```jsonl": "Markdown code fence",
+        "// the first": "a comment",
+        good: None,
+        "  # the second": "a comment",
+        f"{good}, /* why */": "a comment",
+        str(OBJECTS[0]): "single quotes",
+        "{\u201cprompt\u201d: 1}": "curly quotes",
+        '{"prompt": None}': "Python's",
+        '{"prompt": "a", }': "a comma before the closing }",
+        "```": "Markdown code fence",
+    }
+    found = read(write(tmp_path, "rows.jsonl", "\n".join(causes)))
+    assert found.lines == [3]
+    for bad, cause in zip(found.problems, filter(None, causes.values()), strict=True):
+        assert cause in bad.message
+    assert [bad.place.line for bad in found.problems] == [1, 2, 4, 5, 6, 7, 8, 9, 10]
 
 
 @pytest.mark.parametrize("container", ["jsonl", "parquet"])
@@ -263,6 +394,22 @@ REFUSED = {
     "cut.json": (lambda: SAME["array.jsonl"][:-30], "ends too early"),
     "unclosed.json": (lambda: SAME["array.json"][:-1], "ends too early"),
     "typo.json": (lambda: SAME["array.jsonl"].replace('"007"', "007"), "line 5: not valid JSON"),
+    "fenced.json": (lambda: f"```json\n{SAME['array.json']}\n```", "line 3: has a Markdown"),
+    "comment.json": (
+        lambda: SAME["array.jsonl"].replace('"007"', '"007" // b'),
+        "5: has a comment",
+    ),
+    "wrapped.json": (lambda: json.dumps({"data": OBJECTS}, indent=1), "outer object, under 'data'"),
+    "counted.json": (lambda: json.dumps({"n": 3, "rows": OBJECTS}), "outer object, under 'rows'"),
+    "splits.json": (lambda: json.dumps({"data": {"train": OBJECTS}}), "outer object"),
+    "foreign.json": (lambda: json.dumps({"data": [{"q": "a"}]}), "outer object"),
+    "chats.json": (
+        lambda: json.dumps({"conversations": [chat(user("a"), assistant("b"))]}),
+        "outer object, under 'conversations'",
+    ),
+    "turns.json": (lambda: json.dumps({"turns": [user("a")]}), "--completion-column"),
+    "columns.json": (lambda: '{"input": {"0": "a"}, "output": {"0": "b"}}', "whole columns"),
+    "lists.json": (lambda: '{"input": ["a", "b"], "output": ["c", "d"]}', "whole columns"),
     "cut.jsonl.gz": (lambda: gzip.compress(JSONL.encode())[:-9], "not a whole gzip"),
     "text.xlsx": (lambda: JSONL, "not a readable .xlsx"),
     "text.parquet": (lambda: JSONL, "not a readable Parquet"),

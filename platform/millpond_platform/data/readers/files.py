@@ -16,7 +16,7 @@ from millpond_platform.data.readers.json_rows import read_json
 from millpond_platform.data.readers.parquet import read_parquet
 from millpond_platform.data.readers.size import check_size
 from millpond_platform.data.readers.workbook import read_workbook
-from millpond_platform.data.rows import Columns, Record
+from millpond_platform.data.rows import Columns, Notify, Record
 from millpond_platform.errors import DataError
 
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -34,7 +34,7 @@ class ReadOptions:
     largest_bytes: int
 
 
-def find_files(paths: Sequence[Path], notify: Callable[[str], None]) -> list[Path]:
+def find_files(paths: Sequence[Path], notify: Notify) -> list[Path]:
     """A folder stands for the data files under it, in the order of their names."""
     files = []
     for path in paths:
@@ -58,7 +58,9 @@ def find_files(paths: Sequence[Path], notify: Callable[[str], None]) -> list[Pat
     return files
 
 
-def read_file(path: Path, options: ReadOptions, on_read: Callable[[int], None]) -> Iterator[Record]:
+def read_file(
+    path: Path, options: ReadOptions, on_read: Callable[[int], None], notify: Notify
+) -> Iterator[Record]:
     """`on_read` is told how far into the file the reading has come."""
     kind = _format(path)
     if kind and kind not in _FORMATS:
@@ -67,7 +69,8 @@ def read_file(path: Path, options: ReadOptions, on_read: Callable[[int], None]) 
         with ExitStack() as stack:
             file = stack.enter_context(path.open("rb"))
             content = _content(path, file, options.largest_bytes, stack)
-            for count, record in enumerate(_records(str(path), kind, content, options, stack)):
+            records = _records(str(path), kind, content, options, stack, notify)
+            for count, record in enumerate(records):
                 if count % 1024 == 0 and file.seekable():
                     on_read(file.tell())
                 yield record
@@ -101,13 +104,13 @@ def _content(path: Path, file: IO[bytes], largest: int, stack: ExitStack) -> IO[
 
 
 def _records(
-    name: str, kind: str, content: IO[bytes], options: ReadOptions, stack: ExitStack
+    name: str, kind: str, content: IO[bytes], options: ReadOptions, stack: ExitStack, notify: Notify
 ) -> Iterator[Record]:
     if kind == ".parquet":
         return read_parquet(name, content, options.largest_bytes)
     if kind == ".xlsx":
-        return read_workbook(name, content, options.columns, options.largest_bytes)
+        return read_workbook(name, content, options.columns, options.largest_bytes, notify)
     text = stack.enter_context(io.TextIOWrapper(content, options.encoding or "utf-8-sig"))
     if kind in _DELIMITED:
-        return read_delimited(name, text, options.columns)
+        return read_delimited(name, text, options.columns, notify)
     return read_json(name, text)

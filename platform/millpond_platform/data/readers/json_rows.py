@@ -12,17 +12,29 @@ from millpond_platform.errors import DataError
 
 _READ_AHEAD = 1 << 16
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+_NOT_JSON = {
+    ("```", "~~~"): "a Markdown code fence, which is not JSON. Remove both fence lines.",
+    ("//", "#", "/*"): "a comment, and JSON has none. Remove it.",
+    ("'",): "single quotes, as Python prints them. Use double quotes, as json.dumps does.",
+    ("\u201c", "\u201d", "\u201e"): 'curly quotes, which are not JSON. Replace them with ".',
+    ("True", "False", "None"): "Python's True, False or None. Write true, false or null.",
+}
 
 
 def read_json(name: str, text: IO[str]) -> Iterator[Record]:
     """The first line tells the two apart, since each is often saved under the other's name."""
-    blank_lines = 0
-    while (first := text.readline(_READ_AHEAD)).endswith("\n") and not first.strip("\ufeff \t\n"):
-        blank_lines += 1
+    line = 1
+    while (first := text.readline(_READ_AHEAD)).endswith("\n"):
+        if cause := _named_cause(first):
+            yield Record(line, BadRowError(None, f"has {cause}"))
+        elif first.strip("\ufeff \t\n"):
+            break
+        line += 1
     opening = first.strip("\ufeff \t\n")
     if opening == "{" or (opening.startswith("[") and not _is_a_bad_line(opening)):
-        return _read_values(name, text, first, blank_lines + 1)
-    return _read_lines(name, bounded_lines(name, text, first), blank_lines + 1)
+        yield from _read_values(name, text, first, line)
+    else:
+        yield from _read_lines(name, bounded_lines(name, text, first, line), line)
 
 
 def _is_a_bad_line(opening: str) -> bool:
@@ -37,8 +49,7 @@ def _read_lines(name: str, lines: Iterator[str], first_line: int) -> Iterator[Re
         try:
             value = JSON_DECODER.decode(line.rstrip().removesuffix(","))
         except ValueError as error:
-            fault = f"is not valid JSON ({_fault(error)}). Write one JSON object on each line."
-            yield Record(number, BadRowError(None, fault))
+            yield Record(number, BadRowError(None, _line_fault(error)))
         except RecursionError:
             raise _too_deep(name, number) from None
         else:
@@ -90,14 +101,29 @@ def _broken(name: str, line: int, buffer: str, at: int, error: ValueError) -> Da
     if ran_out and len(buffer) - at > LONGEST_ROW:
         return row_too_long(name, line)
     line += buffer.count("\n", at, position)
+    if named := _named_cause(buffer, position):
+        return DataError(f"{name}, line {line}: has {named}")
     cause = "the file ends too early" if ran_out else getattr(error, "msg", error)
     return DataError(f"{name}, line {line}: not valid JSON ({cause}). Correct it there.")
 
 
-def _fault(error: ValueError) -> str:
+def _line_fault(error: ValueError) -> str:
+    cause = str(error).partition(";")[0]
     if isinstance(error, json.JSONDecodeError):
-        return f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
-    return str(error).partition(";")[0]
+        if named := _named_cause(error.doc, error.pos):
+            return f"has {named}"
+        cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+    return f"is not valid JSON ({cause}). Write one JSON object on each line."
+
+
+def _named_cause(text: str, position: int = 0) -> str | None:
+    """What people often put where the JSON stops making sense."""
+    start = _BETWEEN_ROWS.match(text, position).end()  # type: ignore[union-attr]
+    if text.startswith(("}", "]"), start) and text[:start].rstrip().endswith(","):
+        return f"a comma before the closing {text[start]}, which JSON forbids. Remove it."
+    return next(
+        (cause for signs, cause in _NOT_JSON.items() if text.startswith(signs, start)), None
+    )
 
 
 def _too_deep(name: str, line: int) -> DataError:

@@ -18,18 +18,19 @@ def check_size(name: str, size: int, largest: int) -> None:
 def row_too_long(name: str, line: int) -> DataError:
     return DataError(
         f"{name}, line {line}: the row is over {LONGEST_ROW:,} characters long, the limit. "
-        "Shorten it, and check that each row ends with a line break."
+        "Shorten it, and check that each row ends with a line break and that no outer object, "
+        'such as {"data": [...]}, wraps them all.'
     )
 
 
-def bounded_lines(name: str, text: IO[str], start: str = "") -> Iterator[str]:
+def bounded_lines(name: str, text: IO[str], start: str = "", first: int = 1) -> Iterator[str]:
     """The lines of `text`, whose first characters were already read as `start`."""
-    number = 0
+    number = first - 1
     while line := start if start.endswith("\n") else start + text.readline(LONGEST_ROW + 1):
         number, start = number + 1, ""
         if len(line) > LONGEST_ROW:
             raise row_too_long(name, number)
-        if number == 1 and "\0" in line:
+        if number == first and "\0" in line:
             raise DataError(
                 f"{name} is not text in this encoding: it holds NUL bytes. Name its encoding with "
                 "--encoding (utf-16-le, say), or save it as UTF-8."

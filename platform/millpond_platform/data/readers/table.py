@@ -3,17 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from millpond_platform.data.rows import BadRowError, Columns, Record, plain_key
+from millpond_platform.data.rows import BadRowError, Columns, Notify, Record, plain_key, some_lines
 from millpond_platform.data.shapes import UnknownShapeError, find_shape
 from millpond_platform.data.values import is_blank
 from millpond_platform.errors import DataError
 
 HEADER_WITHIN = 50  # rows
 
-
-class TableRow(NamedTuple):
-    line: int
-    cells: Sequence[Any] | BadRowError
+TableRow = tuple[int, Sequence[Any] | BadRowError]  # its line, and its cells
 
 
 class Header(NamedTuple):
@@ -49,6 +46,24 @@ def find_header(top: Iterable[TableRow], columns: Columns) -> Header | None:
         if header.named_columns and not is_title and not is_data:
             return header
     return max((header._replace(named_columns=0) for header in candidates), default=None)
+
+
+def note_titles(name: str, header: Header, top: Iterable[TableRow], notify: Notify) -> None:
+    """What lies above the header may be rows that the user meant to train."""
+    titles = {
+        line: text
+        for line, cells in top
+        if line < header.line
+        and not isinstance(cells, BadRowError)
+        and (text := " ".join(str(cell).strip() for cell in cells if not is_blank(cell)))
+        and not text.startswith("sep=")  # Excel's hint at the separator
+    }
+    if titles:
+        first = next(iter(titles.values()))
+        notify(
+            f"{name}: skipping {some_lines(list(titles))} ({first[:40]!r}), above the header on "
+            f"line {header.line}. Move any rows to train below it."
+        )
 
 
 def table_records(

@@ -1,44 +1,80 @@
 """Excel workbooks: the one visible sheet that holds training data."""
 
-import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from datetime import time
-from decimal import ROUND_HALF_UP, Decimal, localcontext
+from decimal import Decimal
 from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import openpyxl
 from openpyxl.utils.escape import unescape
+from openpyxl.worksheet.cell_range import CellRange
 
+from millpond_platform.data.readers.number_format import show_number
+from millpond_platform.data.readers.sheet_layout import Layout, read_layout
 from millpond_platform.data.readers.size import check_size
 from millpond_platform.data.readers.table import (
     HEADER_WITHIN,
     Header,
-    TableRow,
     find_header,
+    note_titles,
     table_records,
 )
-from millpond_platform.data.rows import BadRowError, Columns, Record
+from millpond_platform.data.rows import BadRowError, Columns, Notify, Record, some_lines
+from millpond_platform.data.values import is_blank
 from millpond_platform.errors import DataError
 
-_FIXED_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
+_UNCALCULATED = (
+    "is a formula with no saved value. Open the workbook in a spreadsheet program and save it, "
+    "or store the cell as text if it only starts with =."
+)
 
 
-def read_workbook(name: str, file: IO[bytes], columns: Columns, largest: int) -> Iterator[Record]:
+class _Row(NamedTuple):
+    line: int
+    cells: list[Any]
+
+
+def read_workbook(
+    name: str, file: IO[bytes], columns: Columns, largest: int, notify: Notify
+) -> Iterator[Record]:
     warnings.filterwarnings("ignore", module="openpyxl")  # about styles, which are not read
     try:
         with zipfile.ZipFile(file) as archive:
             check_size(name, sum(part.file_size for part in archive.infolist()), largest)
+            stand_ins = _asks_to_be_calculated(archive)
         with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as workbook:
             for sheet, header in _data_sheet(name, workbook, columns):
-                yield from table_records(name, header, _rows(sheet), padded=True)
+                with sheet._get_source() as sheet_xml:
+                    layout = read_layout(sheet_xml, zero_is_a_stand_in=stand_ins)
+                _note_unseen(name, sheet, layout, notify)
+                note_titles(name, header, islice(_rows(sheet), header.line), notify)
+                body = _with_formula_faults(islice(_rows(sheet), header.line, None), layout)
+                rows = _unmerged(name, body, layout, notify)
+                yield from table_records(name, header, rows, padded=True)
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
         raise DataError(
             f"{name} is not a readable .xlsx workbook ({error}). Save it again, with no password."
         ) from None
+
+
+def _asks_to_be_calculated(archive: zipfile.ZipFile) -> bool:
+    """XlsxWriter, and so pandas, saves 0 for every formula and leaves the rest to Excel."""
+    part = "xl/workbook.xml"
+    return part in archive.namelist() and b'fullCalcOnLoad="1"' in archive.read(part)
+
+
+def _note_unseen(name: str, sheet: Any, layout: Layout, notify: Notify) -> None:
+    if others := [repr(title) for title in sheet.parent.sheetnames if title != sheet.title]:
+        notify(f"{name}: reading the sheet {sheet.title!r}, and not {', '.join(others[:10])}.")
+    if layout.hidden_rows:
+        notify(
+            f"{name}, {some_lines(layout.hidden_rows)}: hidden or filtered rows are read with "
+            "the rest. Delete any that should not be trained."
+        )
 
 
 def _data_sheet(name: str, workbook: Any, columns: Columns) -> list[tuple[Any, Header]]:
@@ -59,10 +95,58 @@ def _data_sheet(name: str, workbook: Any, columns: Columns) -> list[tuple[Any, H
     return recognised or sorted(sheets, key=lambda pair: -pair[1].width)[:1]
 
 
-def _rows(sheet: Any) -> Iterator[TableRow]:
+def _rows(sheet: Any) -> Iterator[_Row]:
     sheet.reset_dimensions()  # some programs write a wrong size, which would cut the sheet short
     for line, cells in enumerate(sheet.iter_rows(), 1):
-        yield TableRow(line, [_shown(cell) for cell in cells])
+        yield _Row(line, [_shown(cell) for cell in cells])
+
+
+def _with_formula_faults(rows: Iterable[_Row], layout: Layout) -> Iterator[_Row]:
+    for row in rows:
+        fault = BadRowError(None, _UNCALCULATED)
+        yield _replaced(row, dict.fromkeys(layout.uncalculated.get(row.line, ()), fault))
+
+
+def _unmerged(name: str, rows: Iterable[_Row], layout: Layout, notify: Notify) -> Iterator[_Row]:
+    """A cell merged downwards belongs to each of its rows. Merged across, it fits no one column."""
+    spanning: list[tuple[CellRange, Any]] = []
+    filled = []
+    for row in rows:
+        spanning = [(merge, value) for merge, value in spanning if merge.max_row >= row.line]
+        above = {merge.min_col: value for merge, value in spanning}
+        spanning += [
+            (merge, _cell(row, merge.min_col)) for merge in layout.merges.get(row.line, ())
+        ]
+        beside = {
+            column: BadRowError(
+                None, f"lies in the merged cell {merge}. Unmerge it and fill it in."
+            )
+            for merge, value in spanning
+            if not is_blank(value)
+            for column in range(merge.min_col + 1, merge.max_col + 1)
+        }
+        own = _replaced(row, dict.fromkeys(above | beside))
+        # With nothing of its own, a row only makes the one above it taller.
+        if not all(map(is_blank, own.cells)):
+            if above:
+                filled.append(row.line)
+            yield _replaced(row, above | beside)
+    if filled:
+        notify(
+            f"{name}, {some_lines(filled)}: a merged cell is repeated in each row that it spans."
+        )
+
+
+def _cell(row: _Row, column: int) -> Any:
+    return row.cells[column - 1] if column <= len(row.cells) else None
+
+
+def _replaced(row: _Row, values: dict[int, Any]) -> _Row:
+    """`values` is by column, from 1."""
+    if not values:
+        return row
+    columns = range(1, max(len(row.cells), *values) + 1)
+    return _Row(row.line, [values.get(column, _cell(row, column)) for column in columns])
 
 
 def _shown(cell: Any) -> Any:
@@ -79,10 +163,13 @@ def _shown(cell: Any) -> Any:
     if not isinstance(value, int | float):
         return value
     number = Decimal(value if isinstance(value, int) else f"{value:.15g}")  # as Excel keeps it
-    if not (fixed := _FIXED_FORMAT.fullmatch(cell.number_format or "")):
+    number_format = cell.number_format or "General"
+    if number_format == "General":
         return number
-    grouping, digits, decimals, percent = fixed.groups("")
-    width = (number < 0) + len(digits) + (len(decimals) + 1 if decimals else 0)
-    with localcontext(rounding=ROUND_HALF_UP):
-        shown = number * 100 if percent else number
-        return f"{shown:0{width}{',' if grouping else ''}.{len(decimals)}f}{percent}"
+    if (shown := show_number(number, number_format)) is not None:
+        return shown
+    return BadRowError(
+        None,
+        f"is {number:f} in the number format {number_format[:40]!r}, which Millpond cannot "
+        "apply. Type it as text, or give it the format General.",
+    )
