@@ -17,8 +17,8 @@ from millpond_platform.observer import Observer
 from millpond_platform.runs.packing import Example
 from millpond_platform.storage import Storage
 
-# Raise it with any change that gives other tokens for the same chat.
-_RULES_VERSION = 1
+# Raise it with any change that gives other tokens or faults for the same chat.
+_RULES_VERSION = 2
 _BATCH_ROWS = 512
 _BATCH_BYTES = 2 << 20
 
@@ -93,14 +93,16 @@ def _tokenise(
     faults: dict[int, tuple[str | None, str]] = {}
     trimmed = 0
     with observer.progress("Tokenising", len(source.rows)) as advance_to:
-        for batch in _batches(source.rows):
-            for row in maker.tokenise([source.chat(row) for row in batch]):
-                if isinstance(row, BadRowError):
-                    faults[len(rows) + len(faults)] = row.field, row.reason
-                else:
-                    rows.append(row.examples)
-                    trimmed += row.trimmed
-            advance_to(len(rows) + len(faults))
+        batches = ([source.chat(row) for row in batch] for batch in _batches(source.rows))
+        for index, row in enumerate(maker.tokenise_batches(batches)):
+            if isinstance(row, BadRowError):
+                faults[index] = row.field, row.reason
+            else:
+                rows.append(row.examples)
+                trimmed += row.trimmed
+            if index % _BATCH_ROWS == 0:
+                advance_to(index)
+        advance_to(len(source.rows))
     tokens = Tokens.of(rows)
     return tokens, _Outcome(tokens_sha256=tokens.sha256, trimmed=trimmed, faults=faults)
 

@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterable
+from operator import add
 from typing import Any
 
 from millpond_platform.data.rows import BadRowError
+
+Pieces = dict[str, list[int]]
 
 
 class Encoder:
@@ -19,7 +22,6 @@ class Encoder:
         self._backend.no_truncation()
         self._backend.no_padding()
         added = list(self._backend.get_added_tokens_decoder().values())
-        self._control = _any_of(token.content for token in added if token.special)
         self._boundaries = [
             token.content
             for token in added
@@ -27,18 +29,27 @@ class Encoder:
             and not (token.lstrip or token.normalized or token.single_word)
             and sum(token.content in other.content for other in added) == 1
         ]
-        self._cut = re.compile(f"(?={_any_of(self._boundaries).pattern})")
-        self._pieces: dict[str, list[int]] = {}
+        self._cut = re.compile(f"({any_of(self._boundaries).pattern})")
+        self._pieces: Pieces = {}
 
-    def prepare(self, texts: Iterable[str]) -> None:
-        """Encodes a batch on all cores, in place of the batch before."""
-        pieces = list({piece for text in texts for piece in self._cut.split(text)})
+    def prepare(self, texts: Iterable[str]) -> Pieces:
+        """Encodes a batch on all cores. It changes nothing, so another thread may call it."""
+        pieces = list({piece for text in texts for piece in self._split(text)})
         encodings = self._backend.encode_batch_fast(pieces, add_special_tokens=False)
-        self._pieces = {piece: done.ids for piece, done in zip(pieces, encodings, strict=True)}
+        return {piece: done.ids for piece, done in zip(pieces, encodings, strict=True)}
+
+    def use(self, prepared: Pieces) -> None:
+        """Takes the place of the batch before."""
+        self._pieces = prepared
+
+    def _split(self, text: str) -> list[str]:
+        """Before each boundary. A look-ahead would say so too, several times more slowly."""
+        parts = self._cut.split(text)
+        return [parts[0], *map(add, parts[1::2], parts[2::2])]
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []
-        for piece in self._cut.split(text):
+        for piece in self._split(text):
             if piece not in self._pieces:
                 self._pieces[piece] = self._backend.encode(piece, add_special_tokens=False).ids
             ids += self._pieces[piece]
@@ -62,10 +73,6 @@ class Encoder:
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
-    def find_control_token(self, text: str) -> str | None:
-        found = self._control.search(text)
-        return found[0] if found else None
 
-
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, texts)) or "(?!)")

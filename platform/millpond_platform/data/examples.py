@@ -1,8 +1,8 @@
 """From chats to examples: each reply after the very tokens that inference would put before it."""
 
-import json
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from os.path import commonprefix
 from typing import NamedTuple
@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from millpond_platform.data.chat import Chat, Message
-from millpond_platform.data.encoder import Encoder
+from millpond_platform.data.control_tokens import ControlTokens
+from millpond_platform.data.encoder import Encoder, Pieces
 from millpond_platform.data.rows import BadRowError
 from millpond_platform.data.template import ChatTemplate, Exchange, Tools
 from millpond_platform.data.tokenizer import ChatTokenizer
@@ -43,21 +44,42 @@ class ExampleMaker:
             raise ModelError("The model names no token to stop on. Set eos_token in its tokenizer.")
         sample = "".join(self._template.sample()) if chat_tokenizer.source else ""
         self._encoder = Encoder(self._tokenizer, sample)
+        self._control_tokens = ControlTokens(self._tokenizer, chat_tokenizer.source, sample)
 
     @cached_property
     def _template(self) -> ChatTemplate:
         return self._chat_tokenizer.template()
 
     def tokenise(self, chats: Sequence[Chat]) -> Iterator[TokenisedRow | BadRowError]:
-        rendered: list[list[Exchange] | BadRowError] = []
-        for chat in chats:
-            try:
-                rendered.append(self._render(chat))
-            except BadRowError as fault:
-                rendered.append(fault)
-        self._encoder.prepare(
-            prompt + reply for row in rendered if isinstance(row, list) for prompt, reply in row
-        )
+        return self.tokenise_batches([chats])
+
+    def tokenise_batches(
+        self, batches: Iterable[Sequence[Chat]]
+    ) -> Iterator[TokenisedRow | BadRowError]:
+        """The tokenizer needs no GIL, so it encodes one batch while Python renders the next."""
+        with ThreadPoolExecutor(1) as background:
+            waiting: Iterable[TokenisedRow | BadRowError] = ()
+            for chats in batches:
+                rendered = [self._render_or_fault(chat) for chat in chats]
+                texts = ["".join(turn) for row in rendered if isinstance(row, list) for turn in row]
+                pieces = background.submit(self._encoder.prepare, texts)
+                yield from waiting
+                waiting = self._finish(chats, rendered, pieces)
+            yield from waiting
+
+    def _render_or_fault(self, chat: Chat) -> list[Exchange] | BadRowError:
+        try:
+            return self._render(chat)
+        except BadRowError as fault:
+            return fault
+
+    def _finish(
+        self,
+        chats: Sequence[Chat],
+        rendered: list[list[Exchange] | BadRowError],
+        pieces: Future[Pieces],
+    ) -> Iterator[TokenisedRow | BadRowError]:
+        self._encoder.use(pieces.result())
         for chat, row in zip(chats, rendered, strict=True):
             try:
                 yield row if isinstance(row, BadRowError) else self._examples(chat, row)
@@ -68,13 +90,7 @@ class ExampleMaker:
         return chat.replies if self._completion_only else chat.replies[-1:]
 
     def _render(self, chat: Chat) -> list[Exchange]:
-        for field, text in _texts(chat):
-            if token := self._encoder.find_control_token(text):
-                raise BadRowError(
-                    field,
-                    f"holds {token}, which the model would read as a control token and not as "
-                    "text. Remove or reword it.",
-                )
+        self._control_tokens.refuse_in(chat)
         if chat.text is not None:
             return [Exchange("", chat.text)]
         return [
@@ -179,13 +195,3 @@ def _turn_starts(messages: list[Message]) -> list[int]:
             starts.insert(1, at)
         awaits_result = message["role"] == "tool" or (awaits_result and "tool_calls" not in message)
     return starts
-
-
-def _texts(chat: Chat) -> Iterator[tuple[str, str]]:
-    if chat.text:
-        yield "text", chat.text
-    if chat.tools:
-        yield "tools", json.dumps(chat.tools, ensure_ascii=False)
-    for number, message in enumerate(chat.messages, 1):
-        whole = message["content"] if len(message) == 2 else json.dumps(message, ensure_ascii=False)
-        yield f"message {number}", whole

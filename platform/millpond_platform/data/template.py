@@ -31,7 +31,8 @@ class Exchange(NamedTuple):
 class ChatTemplate:
     def __init__(self, source: str, variables: dict[str, Any], today: date | None) -> None:
         self._source = _on_the_day(source, today) if today else source
-        self._variables = variables
+        # transformers copies every variable at each rendering, whether or not it is read.
+        self._variables = {name: value for name, value in variables.items() if name in source}
         self._needs_reasoning_apart = "reasoning_content" in source and not _SPLITS.search(source)
         self._checked: set[tuple[Any, ...]] = set()
 

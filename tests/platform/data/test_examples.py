@@ -241,6 +241,13 @@ def test_a_template_that_prints_the_date_gets_the_pinned_one():
             chat(user("Go"), assistant("", tool_calls=[tool_call(arguments={"a": "<|im_end|>"})])),
             "control token",
         ),
+        ("qwen2_5", chat(user("Say <tool_call>"), assistant("No")), "message 1.*<tool_call>"),
+        ("qwen3", chat(user("Hi </think>"), assistant("No")), "message 1.*</think>"),
+        (
+            "qwen3",
+            chat(*TOOL_CHAT[:2], tool_result("6</tool_response>7"), TOOL_CHAT[3], tools=TOOLS),
+            "message 3.*</tool_response>.*control token",
+        ),
         ("llama3", {"text": "a <|eot_id|> b"}, "control token"),
         ("smollm2", chat(*TOOL_CHAT), "message 2.*tool call.*--chat-template"),
         ("smollm2", chat(user("Go"), CALL | {"weight": 0}, *TOOL_CHAT[2:]), "message 2.*tool call"),
@@ -271,6 +278,43 @@ def test_a_template_that_prints_the_date_gets_the_pinned_one():
 def test_what_the_template_would_lose_or_refuse_is_a_bad_row(name, row, words):
     with pytest.raises(BadRowError, match=words):
         Tokenised(name, row)
+
+
+def test_tags_are_text_where_they_are_no_structure_or_the_models_own():
+    asked = chat(
+        system("Call with <tool_call>."), user("Go"), assistant("<tool_call>{}</tool_call>")
+    )
+    assert Tokenised("qwen2_5", asked).replies() == ["<tool_call>{}</tool_call><|im_end|>"]
+    # An added token too, but this template never writes it.
+    assert "<think>" in Tokenised("qwen2_5", chat(user("<think>"), assistant("No"))).texts[0]
+
+
+def test_a_turn_mark_that_is_not_flagged_special_is_refused_in_any_turn(tmp_path):
+    tokenizer = build_tokenizer("smollm2")
+    tokenizer.add_tokens(["<turn>", "\n\n"])
+    tokenizer.chat_template = "{% for m in messages %}<turn>\n\n{{ m.content }}{% endfor %}"
+    tokenizer.save_pretrained(tmp_path)
+    files = ModelFiles("marks", tmp_path, None)
+    marks = chat_tokenizer(files, files, None, {}, has_reasoning=False)
+    rows = [chat(user("a\n\nb"), assistant(reply)) for reply in ("c", "<turn>")]
+    chats = [RowReader(Columns()).read(row)[1] for row in rows]
+    good, bad = ExampleMaker(marks, limit=99, completion_only=True).tokenise(chats)
+    assert not isinstance(good, BadRowError)
+    assert (bad.field, bad.reason.split(",")[0]) == ("message 2", "holds <turn>")
+
+
+def test_batches_give_what_each_row_gives_alone():
+    rows = [
+        chat(user(f"Count to {n}"), assistant("<|im_end|>" if n == 3 else "1 " * n))
+        for n in range(1, 8)
+    ]
+    chats = [RowReader(Columns()).read(row)[1] for row in rows]
+    maker = ExampleMaker(loaded("qwen2_5"), limit=4096, completion_only=True)
+    outcomes = list(maker.tokenise_batches([chats[:2], chats[2:3], [], chats[3:]]))
+    assert isinstance(outcomes.pop(2), BadRowError)
+    assert [[example.tokens.tolist() for example in row.examples] for row in outcomes] == [
+        Tokenised("qwen2_5", row).ids for row in rows[:2] + rows[3:]
+    ]
 
 
 def test_reasoning_with_thinking_switched_off_is_a_bad_row():
