@@ -1,5 +1,6 @@
 import json
 import os
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
@@ -57,3 +58,57 @@ def check(millpond, tiny_model):
         return json.loads(out) | {"exit": status}
 
     return call
+
+
+@pytest.fixture(scope="session")
+def new_postgres_database():
+    from support.postgres import find_programs, postgres_server
+
+    if not (programs := find_programs()):
+        assert not os.environ.get("MILLPOND_TESTS_NEED_POSTGRES"), "PostgreSQL is not installed"
+        pytest.skip("PostgreSQL is not installed, so the store was tested on SQLite alone")
+    with postgres_server(programs) as new_database:
+        yield new_database
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/millpond.db"
+    return request.getfixturevalue("new_postgres_database")()
+
+
+@pytest.fixture
+def start_pond(tiny_model, tmp_path, caplog):
+    """Starts the service without Ray, at a dollar for 1,000 seconds, with the model `tiny`."""
+    from millpond_platform.settings import ServiceSettings
+    from support.service import running_pond
+
+    with ExitStack() as stack:
+
+        def start(gpus=0, **settings):
+            usual = {
+                "home": tmp_path / "home",
+                "hourly_usd": 3.6,
+                "local_models": {"tiny": tiny_model},
+            }
+            return stack.enter_context(running_pond(ServiceSettings(**usual | settings), gpus))
+
+        yield start
+    # The reconciler and the routes log a fault and go on, which would hide it.
+    assert not [
+        one for one in caplog.get_records("call") if one.exc_info and one.name == "ray.serve"
+    ]
+
+
+@pytest.fixture
+def pond(start_pond):
+    return start_pond()
+
+
+@pytest.fixture
+def tiny(tiny_model):
+    """The protocol's reference to the registered model."""
+    from support.openpond import base_model
+
+    return base_model(folder=tiny_model)

@@ -1,10 +1,16 @@
 """Every failure that Millpond can explain. A message names the cause and the fix."""
 
 import shlex
+from typing import Self
 
 
 class MillpondError(Exception):
     code = "error"
+    field: str | None = None  # the path of the value at fault, where one is
+
+    def at(self, field: str) -> Self:
+        self.field = field
+        return self
 
 
 class InputError(MillpondError):
@@ -31,6 +37,36 @@ class FolderError(InputError):
 
 class CapacityError(InputError):
     code = "insufficient_capacity"
+
+
+class RequestError(InputError):
+    """A refusal by the service, under a code of its own."""
+
+    def __init__(self, code: str, message: str, field: str | None = None) -> None:
+        super().__init__(code, message, field)
+        self.code, self.message, self.field = code, message, field
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class NotFoundError(RequestError):
+    """It does not exist, or is another team's. The two look alike."""
+
+    @classmethod
+    def of(cls, kind: str, name: str, field: str | None = None) -> "NotFoundError":
+        message = f"Your team has no {kind} {name!r:.200}. Check the id, and the key's team."
+        return cls(f"{kind}_not_found", message, field)
+
+
+class ConflictError(RequestError):
+    """The request is sound, but not in the state that things are in."""
+
+
+class ServiceError(MillpondError):
+    """The service could not start, or could not do its part."""
+
+    code = "service_unavailable"
 
 
 class RunError(MillpondError):
@@ -65,7 +101,7 @@ class StorageError(RunError):
     @classmethod
     def of(cls, error: OSError, folder: object) -> "StorageError":
         return cls(
-            f"A file could not be read or written ({error}). Put that right. {_go_on(folder)}"
+            f"A file could not be read or written ({error}). Put that right. {how_to_go_on(folder)}"
         )
 
 
@@ -75,7 +111,7 @@ class WallTimeError(RunError):
     @classmethod
     def of(cls, milliseconds: int, folder: object) -> "WallTimeError":
         limit = f"resourceLimits.wallTimeMs of {milliseconds:,}"
-        return cls(f"The run reached its time limit, a {limit}. {_go_on(folder)}")
+        return cls(f"The run reached its time limit, a {limit}. {how_to_go_on(folder)}")
 
 
 class WorkersUnavailableError(RunError):
@@ -87,7 +123,7 @@ class RunInterruptedError(RunError):
 
     @classmethod
     def of(cls, folder: object) -> "RunInterruptedError":
-        return cls(f"The run was interrupted. {_go_on(folder)}")
+        return cls(f"The run was interrupted. {how_to_go_on(folder)}")
 
 
 class WorkerLostError(RunError):
@@ -96,9 +132,10 @@ class WorkerLostError(RunError):
     @classmethod
     def of(cls, cause: str, log: str, folder: object) -> "WorkerLostError":
         return cls(
-            f"Training failed: {cause.rstrip('.')}. The details are in {log}. {_go_on(folder)}"
+            f"Training failed: {cause.rstrip('.')}. The details are in {log}. "
+            + how_to_go_on(folder)
         )
 
 
-def _go_on(folder: object) -> str:
+def how_to_go_on(folder: object) -> str:
     return f"`millpond resume {shlex.quote(str(folder))}` goes on from the last checkpoint."

@@ -1,9 +1,17 @@
 """What the operator sets through `MILLPOND_*` environment variables."""
 
 from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from millpond_platform.errors import InputError
 
@@ -19,9 +27,66 @@ class Settings(BaseSettings):
         return self.home.expanduser() / "cache" / kind
 
 
+def _listed(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _by_name(value: Any) -> Any:
+    """From NAME=FOLDER entries. A folder alone goes by its last name."""
+    if isinstance(value, dict):
+        return value
+    entries = value.split(",") if isinstance(value, str) else value
+    pairs = (entry.strip().rpartition("=")[::2] for entry in entries if entry.strip())
+    return {name or Path(folder).name: folder for name, folder in pairs}
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().resolve()
+
+
+class ServiceSettings(Settings):
+    model_config = SettingsConfigDict(extra="forbid")
+
+    home: Annotated[Path, AfterValidator(_absolute)] = Field(default=Path("~/.millpond"))
+    database_url: str | None = None
+    storage: str | None = None
+    hourly_usd: Annotated[float, Field(ge=0, le=100_000)] = 0
+    allowed_models: Annotated[list[str], NoDecode, BeforeValidator(_listed)] = ["*"]
+    local_models: Annotated[
+        dict[str, Annotated[Path, AfterValidator(_absolute)]], NoDecode, BeforeValidator(_by_name)
+    ] = {}
+    max_model_parameters: PositiveInt = 80_000_000_000
+    managed_bounds: bool = False
+    max_upload_bytes: PositiveInt = 1 << 30
+    check_seconds: PositiveFloat = 900
+    check_memory_bytes: PositiveInt = 8 << 30
+
+    @property
+    def database(self) -> str:
+        return self.database_url or f"sqlite:///{self.home / 'millpond.db'}"
+
+    @property
+    def storage_location(self) -> str:
+        return self.storage or str(self.home / "storage")
+
+
+_Settings = TypeVar("_Settings", bound=Settings)
+
+
 def read_settings() -> Settings:
+    return _read(Settings, {})
+
+
+def read_service_settings(**given: Any) -> ServiceSettings:
+    """What is given overrides the environment."""
+    return _read(ServiceSettings, given)
+
+
+def _read(kind: type[_Settings], given: dict[str, Any]) -> _Settings:
     try:
-        return Settings()
+        return kind(**given)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise InputError(f"MILLPOND_{str(fault['loc'][0]).upper()}: {fault['msg']}.") from None
+        name = str(fault["loc"][0])
+        source = f"The setting {name}" if name in given else f"MILLPOND_{name.upper()}"
+        raise InputError(f"{source}: {fault['msg']}.") from None

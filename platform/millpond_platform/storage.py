@@ -2,10 +2,13 @@
 
 import os
 import posixpath
+import shutil
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, cast
 
 from pyarrow import fs
 
@@ -28,6 +31,12 @@ class Storage:
     def local_path(self) -> Path | None:
         return Path(self.root) if isinstance(self.filesystem, fs.LocalFileSystem) else None
 
+    def under(self, name: str) -> "Storage":
+        place, mark, options = self.location.partition("?")  # a bucket's endpoint, say
+        in_bucket = f"{place.rstrip('/')}/{name}{mark}{options}"
+        root = self._path(name)
+        return Storage(self.filesystem, root, root if self.local_path else in_bucket)
+
     def exists(self, name: str) -> bool:
         return bool(self.filesystem.get_file_info(self._path(name)).type != fs.FileType.NotFound)
 
@@ -41,12 +50,19 @@ class Storage:
         with self.filesystem.open_input_file(self._path(name)) as file:
             return bytes(file.read())
 
+    def open(self, name: str) -> IO[bytes]:
+        return cast(IO[bytes], self.filesystem.open_input_file(self._path(name)))
+
+    def size(self, name: str) -> int:
+        return int(self.filesystem.get_file_info(self._path(name)).size)
+
     def write(self, name: str, content: bytes | memoryview) -> None:
-        if self.local_path:
-            _write_whole(self.local_path / name, content)
-            return
-        with self.filesystem.open_output_stream(self._path(name), compression=None) as file:
+        with self._writing(name) as file:
             file.write(content)
+
+    def copy_in(self, name: str, source: IO[bytes]) -> None:
+        with self._writing(name) as file:
+            shutil.copyfileobj(source, file, 1 << 20)
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -56,17 +72,24 @@ class Storage:
         with suppress(FileNotFoundError):
             self.filesystem.delete_dir(self._path(name))
 
+    def _writing(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        if self.local_path:
+            return _writing_whole(self.local_path / name)
+        stream = self.filesystem.open_output_stream(self._path(name), compression=None)
+        return cast(IO[bytes], stream)
+
     def _path(self, name: str) -> str:
         return posixpath.join(self.root, name)
 
 
-def _write_whole(path: Path, content: bytes | memoryview) -> None:
+@contextmanager
+def _writing_whole(path: Path) -> Iterator[IO[bytes]]:
     """Gives a disk what a bucket has by nature: no reader ever sees half a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     staging = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with staging.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         staging.replace(path)

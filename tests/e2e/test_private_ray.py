@@ -10,7 +10,7 @@ from ipaddress import ip_address
 import psutil
 import pytest
 
-from support.cluster import BIN, kill_tree, ray_head, wait_until
+from support.cluster import BIN, is_alive, kill_tree, ray_head, wait_until
 from support.rows import read_jsonl
 
 LONG = ["--epochs", 100, "--batch-size", 3, "--dropout", 0.1, "--checkpoint-every", 10]
@@ -43,12 +43,6 @@ class Command:
         out, self.said = self.process.communicate()
         wait_until(lambda: not [member for member in self.descendants if is_alive(member)], 10)
         return self.process.returncode, json.loads(out or "null")
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def named(processes, name):

@@ -21,6 +21,7 @@ BIN = Path(sys.executable).parent
 
 @dataclass(frozen=True)
 class Head:
+    address: str
     url: str
     environment: dict
     process: subprocess.Popen
@@ -52,11 +53,12 @@ class Head:
 def ray_head(*resources):
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as home:
         environment = os.environ | closed_environment() | make_quiet_home(Path(home))
-        environment["CUDA_VISIBLE_DEVICES"] = "0" if "--num-gpus=1" in resources else ""
-        dashboard = free_port()
+        gpus = {"--num-gpus=1": "0", "--num-gpus=2": "0,1"}
+        environment["CUDA_VISIBLE_DEVICES"] = "".join(gpus.get(flag, "") for flag in resources)
+        port, dashboard = free_port(), free_port()
         command = [
             *(BIN / "ray", "start", "--head", "--block", f"--temp-dir={home}", *resources),
-            *(f"--port={free_port()}", f"--dashboard-port={dashboard}"),
+            *(f"--port={port}", f"--dashboard-port={dashboard}"),
             f"--ray-client-server-port={free_port()}",
             f"--dashboard-agent-listen-port={free_port()}",
             *("--min-worker-port=0", "--max-worker-port=0", "--object-store-memory=90000000"),
@@ -64,11 +66,17 @@ def ray_head(*resources):
         with Path(home, "head.log").open("w") as log:
             process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
         try:
-            head = Head(f"http://127.0.0.1:{dashboard}", environment, process)
+            head = Head(f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}", environment, process)
             wait_until(head.is_ready)
             yield head
         finally:
             kill_tree(process)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def kill_tree(process):

@@ -24,8 +24,12 @@ def prepare(model, data, *, recipe=None, held_out=(), template=None, scratch=Non
     if recipe:
         file = scratch.with_name(f"{scratch.name}-recipe.json")
         file.write_text(json.dumps(recipe))
-    built = build_recipe(file, {"model": str(model), **flags}, print)
-    request = DataRequest([data], held_out, template_file=template)
+    built = build_recipe(
+        file,
+        {"model": str(model), "chat_template": template and template.read_text(), **flags},
+        print,
+    )
+    request = DataRequest([data], held_out)
     checked = check(built, request, Settings(), Observer())
     return checked, make_plan(checked, skip_bad_rows=False, observer=Observer())
 

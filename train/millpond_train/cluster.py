@@ -18,47 +18,68 @@ _SECONDS_BEFORE_SAYING_SO = 15
 
 
 @dataclass(frozen=True)
-class Cluster:
-    hardware: Hardware
-    placement: Placement
-    is_private: bool
+class PrivateRay:
+    cores: int
 
     def running(self) -> AbstractContextManager[dict[str, str]]:
         """Gives the environment variables for the workers."""
-        return local.private_ray(self.hardware.cores) if self.is_private else _until_disconnected()
+        return local.private_ray(self.cores)
+
+
+class SharedRay:
+    @contextmanager
+    def running(self) -> Iterator[dict[str, str]]:
+        """Ray prints what it has held back as it disconnects, so that is part of the attempt."""
+        import ray
+
+        try:
+            yield {}
+        finally:
+            ray.shutdown()
+
+
+@dataclass(frozen=True)
+class Cluster:
+    hardware: Hardware
+    placement: Placement
+    ray: PrivateRay | SharedRay
+
+    @property
+    def is_private(self) -> bool:
+        return isinstance(self.ray, PrivateRay)
 
 
 @contextmanager
 def find_cluster(workers: int, wait_seconds: float, observer: Observer) -> Iterator[Cluster]:
     """Starts nothing yet. Ray must not have been imported: it reads its settings only then."""
-    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "1")
-    os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(wait_seconds * 2)
-    if _SET_BY_RAY_JOBS not in os.environ:
-        os.environ.pop("RAY_ADDRESS", None)
-        os.environ.update(local.closed_environment())
-        os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"
-        yield _this_machine(workers)
+    if _SET_BY_RAY_JOBS in os.environ:
+        with joined(wait_seconds):
+            yield _submitted_to(workers, wait_seconds, observer)
         return
+    _set_train_timeouts(wait_seconds)
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ.update(local.closed_environment())
+    os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"
+    yield _this_machine(workers)
 
+
+@contextmanager
+def joined(wait_seconds: float) -> Iterator[None]:
+    """Connects a Ray job to its cluster."""
+    _set_train_timeouts(wait_seconds)
     os.environ["RAY_TRAIN_ENABLE_STATE_TRACKING"] = "1"  # so that the dashboard can show the run
     import ray
 
     ray.init(logging_level=logging.ERROR)
     try:
-        yield _submitted_to(workers, wait_seconds, observer)
+        yield
     finally:
         ray.shutdown()
 
 
-@contextmanager
-def _until_disconnected() -> Iterator[dict[str, str]]:
-    """Ray prints what it has held back as it disconnects, so that is part of the attempt."""
-    import ray
-
-    try:
-        yield {}
-    finally:
-        ray.shutdown()
+def _set_train_timeouts(wait_seconds: float) -> None:
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "1")
+    os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(wait_seconds * 2)
 
 
 def workers_unavailable(workers: int, resource: str, seconds: float) -> WorkersUnavailableError:
@@ -75,7 +96,8 @@ def _this_machine(workers: int) -> Cluster:
 
     hardware = probe()
     gpus = torch.cuda.device_count() if hardware.device == "cuda" else 0
-    return Cluster(hardware, _placement("This machine", workers, gpus, hardware.cores), True)
+    placement = _placement("This machine", workers, gpus, hardware.cores)
+    return Cluster(hardware, placement, PrivateRay(hardware.cores))
 
 
 def _submitted_to(workers: int, wait_seconds: float, observer: Observer) -> Cluster:
@@ -92,7 +114,7 @@ def _submitted_to(workers: int, wait_seconds: float, observer: Observer) -> Clus
         observer.note(f"Waiting up to {wait_seconds:g} seconds for a free {placement.resource}.")
         if not ray.wait([task], timeout=wait_seconds - patience)[0]:
             raise workers_unavailable(1, placement.resource, wait_seconds)
-    return Cluster(ray.get(task), placement, False)
+    return Cluster(ray.get(task), placement, SharedRay())
 
 
 def _placement(where: str, workers: int, gpus: float, cpus: float) -> Placement:

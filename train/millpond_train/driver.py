@@ -20,7 +20,7 @@ from millpond_platform.runs.events import Event, EventReader, Note, Placed, Publ
 from millpond_platform.runs.execution import Execution
 from millpond_platform.runs.folder import Run, RunFolder
 from millpond_train import worker
-from millpond_train.cluster import Cluster, workers_unavailable
+from millpond_train.cluster import PrivateRay, SharedRay, workers_unavailable
 from millpond_train.process import Signals, output_to_log
 from millpond_train.ray_internals import AbortableTrainer
 
@@ -33,7 +33,7 @@ def run_attempt(
     folder: RunFolder,
     attempt: int,
     run: Run,
-    cluster: Cluster,
+    ray: PrivateRay | SharedRay,
     wait_seconds: float,
     on_event: Callable[[Event], None],
 ) -> MillpondError | None:
@@ -43,10 +43,10 @@ def run_attempt(
     with Signals() as signals, output_to_log(folder.storage, log):
         watchdog = _Watchdog(folder, attempt, run, wait_seconds, signals, on_event)
         try:
-            with cluster.running() as environment:
+            with ray.running() as environment:
                 signals.install()  # Ray has put its own handler on SIGTERM
                 trainer = _trainer(folder, attempt, run, environment)
-                trainer.cluster_outlives_run = not cluster.is_private
+                trainer.cluster_outlives_run = isinstance(ray, SharedRay)
                 watchdog.fit(trainer)
         except Exception as error:
             traceback.print_exc()

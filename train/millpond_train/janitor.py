@@ -17,6 +17,9 @@ def clean_up(folder: str) -> None:
     for line in sys.stdin:
         with suppress(psutil.NoSuchProcess):
             processes.add(psutil.Process(int(line)))
+    for process in list(processes):  # and those that they have started since
+        with suppress(psutil.NoSuchProcess):
+            processes.update(process.children(recursive=True))
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()

@@ -97,7 +97,7 @@ def _attempt(
     audience.begin(run, cluster.hardware)
     try:
         error = run_attempt(
-            folder, attempt, run, cluster, settings.worker_wait_seconds, audience.event
+            folder, attempt, run, cluster.ray, settings.worker_wait_seconds, audience.event
         )
         return folder.end_attempt(run.plan, error)
     except OSError as fault:

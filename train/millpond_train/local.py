@@ -14,11 +14,11 @@ import psutil
 
 from millpond_train import janitor
 
-_OBJECT_STORE_BYTES = 80 << 20  # about Ray's least; nothing but small messages goes through it
+OBJECT_STORE_BYTES = 80 << 20  # about Ray's least; nothing but small messages goes through it
 # Ray's sockets lie some 70 characters below its folder, and a socket's path may have about 105.
 _LONGEST_TEMP_ROOT = 12
 # Each time Ray wakes, it stalls all of a CPU worker's threads. One run needs few of its chores.
-_FEWER_CHORES = {
+FEWER_CHORES = {
     "RAY_worker_niceness": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",
@@ -61,18 +61,14 @@ def private_ray(cores: int) -> Iterator[dict[str, str]]:
     """Gives the variables that put a worker back in the user's own home."""
     import ray
 
-    root = tempfile.gettempdir()
-    folder = tempfile.mkdtemp(
-        prefix="millpond-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp"
-    )
-    with _janitor(folder) as list_processes:
+    with swept_folder() as (folder, list_processes):
         try:
-            with _environment(make_quiet_home(Path(folder)) | _FEWER_CHORES):
+            with _environment(make_quiet_home(Path(folder)) | FEWER_CHORES):
                 ray.init(
                     address="local",
                     num_cpus=cores,
                     include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
+                    object_store_memory=OBJECT_STORE_BYTES,
                     _temp_dir=folder,
                 )
             list_processes()
@@ -83,8 +79,12 @@ def private_ray(cores: int) -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def _janitor(folder: str) -> Iterator[Callable[[], None]]:
-    """Gives a function that tells the janitor of every process started since."""
+def swept_folder() -> Iterator[tuple[str, Callable[[], None]]]:
+    """A folder for a Ray, and a function that tells its janitor of every process started since."""
+    root = tempfile.gettempdir()
+    folder = tempfile.mkdtemp(
+        prefix="millpond-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp"
+    )
     command = [sys.executable, "-P", janitor.__file__, folder]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, text=True, start_new_session=True
@@ -95,7 +95,7 @@ def _janitor(folder: str) -> Iterator[Callable[[], None]]:
             for process in set(psutil.Process().children(recursive=True)) - before:
                 print(process.pid, file=child.stdin, flush=True)
 
-        yield list_processes
+        yield folder, list_processes
 
 
 @contextmanager

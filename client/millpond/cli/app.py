@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from millpond.cli.flags import DataFlags, with_data_flags
+from millpond.cli import operator, remote
+from millpond.cli.flags import DataFlags, Json, with_data_flags
 from millpond.cli.terminal import INTERRUPTED, REFUSED, Terminal
 from millpond_platform.errors import InputError, MillpondError
 
@@ -17,8 +18,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
+app.add_typer(remote.commands)
+app.add_typer(operator.commands)
 
 
 @app.callback(invoke_without_command=True)
@@ -41,7 +42,8 @@ def check(
 ) -> int:
     """Read and tokenise the data, and report every bad row. Trains nothing."""
     terminal: Terminal = context.obj
-    recipe, data = flags.recipe(terminal), flags.data_request()
+    recipe = flags.recipe(terminal)
+    data = flags.data_request(recipe)
 
     from millpond.cli.check_view import show_check
     from millpond_platform.runs import prepare
@@ -70,7 +72,8 @@ def train(
     from millpond_platform.settings import read_settings
 
     terminal: Terminal = context.obj
-    recipe, data, settings = flags.recipe(terminal), flags.data_request(), read_settings()
+    recipe = flags.recipe(terminal)
+    data, settings = flags.data_request(recipe), read_settings()
     folder = RunFolder(out)
     folder.check_is_free()
     terminal.status("Reading the model's tokenizer")

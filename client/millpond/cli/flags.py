@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from millpond_platform.data.request import DataRequest
 
 
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
+
+
 def _flag(text: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=text, metavar=metavar, show_default=False)
 
@@ -68,10 +71,12 @@ class DataFlags:
     reference: Annotated[bool, _flag("Switch every fast path off.", "--reference")] = False
 
     def recipe(self, observer: Observer) -> "SftRecipe":
-        from millpond_platform.runs.request import FLAG_FIELDS, build_recipe
+        from millpond_platform.runs.request import FLAG_FIELDS, build_recipe, read_template
 
         given = {flag: getattr(self, flag) for flag in FLAG_FIELDS}
         given["reference"] = self.reference or None
+        given["skip_bad_rows"] = self.skip_bad_rows or None
+        given["chat_template"] = self.chat_template and read_template(self.chat_template)
         if self.target_modules is not None:
             given["target_modules"] = self.target_modules.replace(",", " ").split()
         if self.template_kwargs is not None:
@@ -84,18 +89,15 @@ class DataFlags:
                 ) from None
         return build_recipe(self.recipe_file, given, observer.note)
 
-    def data_request(self) -> "DataRequest":
+    def data_request(self, recipe: "SftRecipe") -> "DataRequest":
         from millpond_platform.data.request import DataRequest
-        from millpond_platform.data.rows import Columns
 
-        return DataRequest(
-            train=self.data,
-            held_out=self.held_out or (),
-            columns=Columns(self.prompt_column, self.completion_column),
-            encoding=self.encoding,
-            template_file=self.chat_template,
-            skip_bad_rows=self.skip_bad_rows,
-        )
+        if recipe.millpond.more_uploads:
+            raise RecipeError(
+                f"{self.recipe_file}: millpond.moreUploads names a service's files. Remove it, and "
+                "name all the files in the command."
+            )
+        return DataRequest.of(recipe.millpond, self.data, self.held_out or ())
 
 
 def with_data_flags(command: Callable[..., int]) -> Callable[..., int]:

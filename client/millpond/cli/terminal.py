@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
@@ -29,6 +29,11 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 def literal(text: str, style: str = "") -> Text:
     """Text from data, in which neither markup nor a terminal escape has any effect."""
     return Text(_UNPRINTABLE.sub(lambda found: ascii(found[0]).strip("'"), text), style)
+
+
+def usd(amount: float) -> str:
+    """With more decimals where cents would hide it."""
+    return f"${amount:,.2f}" if amount >= 1 or round(amount, 2) == amount else f"${amount:.4f}"
 
 
 class Terminal(Observer):
@@ -66,6 +71,10 @@ class Terminal(Observer):
     def __exit__(self, *_: object) -> None:
         self._resources.close()
 
+    @property
+    def is_interactive(self) -> bool:
+        return self._messages.is_interactive
+
     def note(self, text: str) -> None:
         self._messages.print(literal(text))
 
@@ -97,6 +106,16 @@ class Terminal(Observer):
     def print_json(self, document: Any) -> None:
         self.clear()
         print(json.dumps(document), file=self.out.file, flush=True)
+
+    def print_table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        """Never cut or wrapped, so that an id can be copied, and a line can be searched for."""
+        self.clear()
+        lines = [[literal(" ".join(cell.split())) for cell in row] for row in (header, *rows)]
+        widths = [max(cell.cell_len for cell in column) for column in zip(*lines, strict=True)]
+        for line in lines:
+            for cell, width in zip(line[:-1], widths, strict=False):
+                cell.align("left", width + 2)
+            self.out.print(Text.assemble(*line, style="bold" if line is lines[0] else ""))
 
     def complain(self, message: str) -> None:
         self.clear()

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import ConfigDict, Field, StrictBool, StringConstraints, model_validator
+from pydantic import ConfigDict, Field, StrictBool, StrictStr, StringConstraints, model_validator
 
 from millpond_platform.contracts.common import Contract, Integer, Number
+from millpond_platform.contracts.wire import Ref, Wire
 
 Trimmed = Annotated[str, StringConstraints(strict=True, strip_whitespace=True)]
 Name = Annotated[Trimmed, Field(min_length=1, max_length=240)]
@@ -61,6 +62,13 @@ class ResourceLimits(Contract):
     wall_time_ms: Annotated[Integer, Field(ge=1)]
 
 
+class MoreUploads(Wire):
+    """A submission's source names one upload for each side. These are read after it."""
+
+    train: tuple[Ref, ...] = ()
+    held_out: tuple[Ref, ...] = ()
+
+
 class Extension(Contract):
     """Millpond's own settings, under the recipe's `millpond` key. None means "choose for me"."""
 
@@ -75,6 +83,12 @@ class Extension(Contract):
     checkpoint_every: Annotated[Integer, Field(ge=1)] | None = None
     samples: Annotated[Integer, Field(ge=0, le=1_000)] = 0
     template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template: Annotated[StrictStr, Field(min_length=1)] | None = None
+    prompt_column: StrictStr | None = None
+    completion_column: StrictStr | None = None
+    encoding: StrictStr | None = None
+    skip_bad_rows: StrictBool = False
+    more_uploads: MoreUploads | None = None
 
 
 class SftRecipe(Contract):

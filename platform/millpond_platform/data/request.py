@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from millpond_platform.contracts.recipe import Extension
 from millpond_platform.data.rows import Columns
 from millpond_platform.errors import DataError
 
@@ -15,8 +16,19 @@ class DataRequest:
     held_out: Sequence[Path] = ()
     columns: Columns = field(default_factory=Columns)
     encoding: str | None = None
-    template_file: Path | None = None
     skip_bad_rows: bool = False
+    dataset_hash: str | None = None  # for choosing rows, where the data comes with one
+
+    @classmethod
+    def of(
+        cls,
+        asked: Extension,
+        train: Sequence[Path],
+        held_out: Sequence[Path] = (),
+        dataset_hash: str | None = None,
+    ) -> "DataRequest":
+        columns = Columns(asked.prompt_column, asked.completion_column)
+        return cls(train, held_out, columns, asked.encoding, asked.skip_bad_rows, dataset_hash)
 
     def __post_init__(self) -> None:
         for path in (*self.train, *self.held_out):
@@ -28,7 +40,7 @@ class DataRequest:
             raise DataError("--prompt-column and --completion-column must name different columns.")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
-        except LookupError:
+        except (LookupError, ValueError):
             raise DataError(
                 f"--encoding {self.encoding!r} is unknown. Try cp1252 or utf-16."
             ) from None

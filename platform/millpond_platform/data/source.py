@@ -70,6 +70,7 @@ def open_source(
     split: str,
     most: int,
     observer: Observer,
+    dataset_hash: str | None = None,
 ) -> Iterator[Source]:
     files = find_files(paths, observer.note)
     for file in set(files) - set(paths):
@@ -82,7 +83,7 @@ def open_source(
                 scan.read(file, advance_to, observer.note)
         scan.refuse_if_unusable(paths)
 
-        dataset_hash = scan.dataset_hash.hexdigest()
+        dataset_hash = dataset_hash or scan.dataset_hash.hexdigest()
         chosen = select(Ranking(dataset_hash, seed, split), scan.ids, most)
         if len(chosen) < len(scan.ids):
             flag = "--max-examples" if split == "train" else "the limit on held-out rows"

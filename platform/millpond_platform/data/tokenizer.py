@@ -73,7 +73,7 @@ def load_tokenizer(files: ModelFiles) -> Any:
 def chat_tokenizer(
     files: ModelFiles,
     config_files: ModelFiles,
-    template_file: Path | None,
+    template: str | None,
     variables: dict[str, Any],
     *,
     has_reasoning: bool,
@@ -83,7 +83,7 @@ def chat_tokenizer(
     if not isinstance(variables.get("enable_thinking", False), bool):
         raise RecipeError("The template variable enable_thinking must be true or false, unquoted.")
     tokenizer = load_tokenizer(files)
-    source = _read_template(template_file) if template_file else _own_template(tokenizer)
+    source = template or _own_template(tokenizer)
     if re.search(r"\benable_thinking\b", source):
         variables = {"enable_thinking": has_reasoning} | variables
     today = date.today() if "strftime_now" in source else None
@@ -95,21 +95,6 @@ def chat_tokenizer(
 def _own_template(tokenizer: Any) -> str:
     template = tokenizer.chat_template or ""
     return str(template.get("default", "") if isinstance(template, dict) else template)
-
-
-def _read_template(file: Path) -> str:
-    try:
-        source = file.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ModelError(f"Cannot read --chat-template {file}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise ModelError(f"--chat-template {file} is not UTF-8 text. Save it as UTF-8.") from None
-    if "messages" not in source or source.lstrip().startswith('{"') or file.suffix == ".json":
-        raise ModelError(
-            f"--chat-template {file} is not a Jinja template that reads `messages`. Give the "
-            "template's own text, such as a model's chat_template.jinja."
-        )
-    return source
 
 
 def _generation_stop_ids(folder: Path) -> list[int]:

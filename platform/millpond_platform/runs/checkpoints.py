@@ -22,8 +22,13 @@ class Manifest(Document):
 
 
 class Checkpoint(NamedTuple):
+    name: str
     manifest: Manifest
     state: bytes
+
+    @property
+    def state_path(self) -> str:
+        return f"checkpoints/{self.name}/{_STATE}"
 
 
 class Checkpoints:
@@ -67,7 +72,7 @@ class Checkpoints:
             or not name.startswith(_prefix(manifest.step))
         ):
             raise ValueError(name)
-        return Checkpoint(manifest, state)
+        return Checkpoint(name, manifest, state)
 
     def _names(self) -> list[str]:
         return [name for name in self._storage.names_in("checkpoints") if name.startswith("step-")]

@@ -107,14 +107,13 @@ class EventWriter:
 
 
 class EventReader:
-    def __init__(self, storage: Storage, attempt: int) -> None:
-        self._storage, self._attempt = storage, attempt
-        self._files = 0
+    def __init__(self, storage: Storage, attempt: int, files_read: int = 0) -> None:
+        self._storage, self._attempt, self.files_read = storage, attempt, files_read
 
     def read_new(self) -> Iterator[Event]:
-        while self._storage.exists(name := _file_name(self._attempt, self._files + 1)):
+        while self._storage.exists(name := _file_name(self._attempt, self.files_read + 1)):
             lines = self._storage.read(name).splitlines()
-            self._files += 1
+            self.files_read += 1
             yield from map(_EVENT.validate_json, lines)
 
 

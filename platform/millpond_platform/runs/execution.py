@@ -1,7 +1,7 @@
 """The Execution: how a plan is run on given hardware. It changes the speed, not the result."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from millpond_platform.contracts.common import Document
@@ -38,6 +38,11 @@ class Hardware:
     def room(self, workers: int) -> float:
         """The memory that each worker may count on."""
         return self.memory_bytes * _USABLE_MEMORY / (workers if self.device == "cpu" else 1)
+
+    def share(self, taken: int, gpus: int) -> "Hardware":
+        """What falls to a job that takes some of the node's GPUs."""
+        memory = self.memory_bytes if self.device == "cuda" else self.memory_bytes * taken // gpus
+        return replace(self, memory_bytes=memory, cores=max(1, self.cores * taken // gpus))
 
 
 class Execution(Document):

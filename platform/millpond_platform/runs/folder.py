@@ -110,8 +110,11 @@ class RunFolder:
                 self.storage.remove_folder("tokens")  # or the same command could not be run again
                 raise
 
-    def begin_attempt(self, run: Run) -> int:
-        attempt = max(self._attempts(), default=0) + 1
+    def exists(self) -> bool:
+        return self.storage.exists(_RUN)
+
+    def begin_attempt(self, run: Run, number: int | None = None) -> int:
+        attempt = number or max(self._attempts(), default=0) + 1
         with self._explaining_storage_faults():
             self.storage.write(_RUN, run.to_json())
             self.storage.write(f"attempts/{attempt}/{_RUN}", run.to_json())
@@ -171,6 +174,9 @@ class RunFolder:
 
     def is_interrupted(self, attempt: int) -> bool:
         return self.storage.exists(f"attempts/{attempt}/interrupt")
+
+    def tell_to_stop(self) -> None:
+        self.storage.write("stop", b"")
 
     def is_told_to_stop(self) -> bool:
         return self.storage.exists("stop")

@@ -1,6 +1,5 @@
 """Finds a base model's files, on the Hub or in a folder, and pins their versions."""
 
-import hashlib
 import json
 import os
 import re
@@ -16,7 +15,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from millpond_platform.contracts.canonical import canonical_hash
+from millpond_platform.contracts.canonical import canonical_hash, file_sha256
 from millpond_platform.contracts.recipe import BaseModelPin
 from millpond_platform.errors import ModelError
 
@@ -148,5 +147,5 @@ def _hash_files(paths: Iterable[Path]) -> str:
     hashes = {}
     for path in filter(Path.exists, paths):
         with path.open("rb") as file:
-            hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+            hashes[path.name] = file_sha256(file)
     return canonical_hash(hashes)

@@ -79,7 +79,13 @@ def check(recipe: SftRecipe, data: DataRequest, settings: Settings, observer: Ob
         def read(paths: Sequence[Path], split: str, most: int) -> Source:
             seed = recipe.dataset.selection_seed
             source = open_source(
-                paths, options, seed=seed, split=split, most=most, observer=observer
+                paths,
+                options,
+                seed=seed,
+                split=split,
+                most=most,
+                observer=observer,
+                dataset_hash=data.dataset_hash,
             )
             return stack.enter_context(source)
 
@@ -89,11 +95,11 @@ def check(recipe: SftRecipe, data: DataRequest, settings: Settings, observer: Ob
         tokenizer = chat_tokenizer(
             tokenizer_files,
             model,
-            data.template_file,
+            recipe.millpond.chat_template,
             recipe.millpond.template_kwargs,
             has_reasoning=any(source.has_reasoning for source in sources),
         )
-        _verify_tokenizer(pin, tokenizer, replaced_template=data.template_file is not None)
+        _verify_tokenizer(pin, tokenizer)
         for name in tokenizer.variables:
             if name not in tokenizer.source:
                 observer.note(f"The chat template has no variable {name}, so it has no effect.")
@@ -176,9 +182,9 @@ def _fitted(recipe: SftRecipe, shape: ModelShape, observer: Observer) -> SftReci
     )
 
 
-def _verify_tokenizer(pin: BaseModelPin, tokenizer: ChatTokenizer, replaced_template: bool) -> None:
+def _verify_tokenizer(pin: BaseModelPin, tokenizer: ChatTokenizer) -> None:
     verify_revision(pin.id, "tokenizerRevision", pin.tokenizer_revision, tokenizer.revision)
-    pinned = None if replaced_template else _pinned(pin.chat_template_hash)
+    pinned = _pinned(pin.chat_template_hash)
     if pinned and not tokenizer.template_hash.startswith(pinned.lower()):
         raise ModelError(
             f"The recipe's baseModel.chatTemplateHash is {pinned}, but the template of {pin.id} "

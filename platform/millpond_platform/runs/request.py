@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
+from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
@@ -16,7 +17,7 @@ from millpond_platform.contracts.common import LARGEST_INTEGER
 from millpond_platform.contracts.recipe import MOST_EXAMPLES, MOST_STEPS, MOST_THREADS, SftRecipe
 from millpond_platform.data.rows import plain_key
 from millpond_platform.data.values import without_repeated_keys
-from millpond_platform.errors import RecipeError
+from millpond_platform.errors import ModelError, RecipeError
 from millpond_platform.runs.shape import ALL_LINEAR
 
 UNPINNED = "unpinned"
@@ -73,6 +74,11 @@ FLAG_FIELDS = {
     "samples": ("millpond", "samples"),
     "reference": ("millpond", "reference"),
     "template_kwargs": ("millpond", "templateKwargs"),
+    "chat_template": ("millpond", "chatTemplate"),
+    "prompt_column": ("millpond", "promptColumn"),
+    "completion_column": ("millpond", "completionColumn"),
+    "encoding": ("millpond", "encoding"),
+    "skip_bad_rows": ("millpond", "skipBadRows"),
 }
 _MISPLACED = {
     plain_key(name): f"{section}.{field}"
@@ -86,24 +92,33 @@ _MISPLACED = {
 class _Sources:
     """Where each value came from, so that a message can point there."""
 
-    file: Path | None
+    file: str
     flags: Mapping[tuple[str, str], str]
 
-    def explain(self, fault: ErrorDetails) -> str:
+    def explain(self, fault: ErrorDetails) -> RecipeError:
         field = ".".join(map(str, fault["loc"]))
         if field == "baseModel.id" and fault["type"] == "missing":
-            return "No model was named. Give --model a Hugging Face name or a folder."
+            missing = "No model was named. Give --model a Hugging Face name or a folder."
+            return RecipeError(missing).at("model")
         flag = next((name for at, name in self.flags.items() if at == fault["loc"][:2]), None)
         place = f"--{flag.replace('_', '-')} ({field})" if flag else f"{self.file}: {field}"
         rule = fault["msg"].removeprefix("Input ").removeprefix("Value ")
-        return f"{place} is {fault['input']!r:.80}: {rule[0].lower()}{rule[1:]}."
+        error = RecipeError(f"{place} is {fault['input']!r:.80}: {rule[0].lower()}{rule[1:]}.")
+        return error.at(f"settings.{to_camel(flag)}" if flag else f"recipe.{field}")
 
 
 def build_recipe(
     file: Path | None, flags: Mapping[str, Any], notify: Callable[[str], None]
 ) -> SftRecipe:
-    """A flag overrides the file, and the file overrides the defaults."""
-    given = _read(file) if file else {"dataset": {"maxExamples": MOST_EXAMPLES}}
+    return complete_recipe(_read(file) if file else None, str(file), flags, notify)
+
+
+def complete_recipe(
+    given: dict[str, Any] | None, file: str, flags: Mapping[str, Any], notify: Callable[[str], None]
+) -> SftRecipe:
+    """A flag overrides what the file gives, and that overrides the defaults."""
+    if given is None:
+        given = {"dataset": {"maxExamples": MOST_EXAMPLES}}
     for key in _unknown_keys(given, SftRecipe, file):
         notify(f"{file}: ignored the unknown key {key}.")
     merged = _DEFAULTS | given
@@ -116,6 +131,8 @@ def build_recipe(
     flags = {flag: value for flag, value in flags.items() if value is not None}
     if flags.get("model", merged["baseModel"].get("id")) != merged["baseModel"].get("id"):
         merged["baseModel"] |= _NO_PINS  # the file's pins belong to the file's model
+    if "chat_template" in flags:
+        merged["baseModel"]["chatTemplateHash"] = UNPINNED
     for flag, value in flags.items():
         section, field = FLAG_FIELDS[flag]
         merged[section][field] = value
@@ -126,11 +143,26 @@ def build_recipe(
         recipe = SftRecipe.model_validate(merged)
     except ValidationError as error:
         sources = _Sources(file, {FLAG_FIELDS[flag]: flag for flag in flags})
-        raise RecipeError(sources.explain(error.errors()[0])) from None
+        raise sources.explain(error.errors()[0]) from None
     if has_alpha:
         return recipe
     lora = recipe.lora.model_copy(update={"alpha": 2.0 * recipe.lora.rank})
     return recipe.model_copy(update={"lora": lora})
+
+
+def read_template(file: Path) -> str:
+    try:
+        source = file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ModelError(f"Cannot read --chat-template {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ModelError(f"--chat-template {file} is not UTF-8 text. Save it as UTF-8.") from None
+    if "messages" not in source or source.lstrip().startswith('{"') or file.suffix == ".json":
+        raise ModelError(
+            f"--chat-template {file} is not a Jinja template that reads `messages`. Give the "
+            "template's own text, such as a model's chat_template.jinja."
+        )
+    return source
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -157,7 +189,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _unknown_keys(
-    given: dict[Any, Any], model: type[BaseModel], file: Path | None, prefix: str = ""
+    given: dict[Any, Any], model: type[BaseModel], file: str, prefix: str = ""
 ) -> Iterator[str]:
     """The protocol ignores unknown keys, but a misspelt one would train with a default instead."""
     fields: dict[str, Any] = {

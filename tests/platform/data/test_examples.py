@@ -173,7 +173,9 @@ def test_tokens_never_merge_across_the_boundary(tmp_path):
         tokenizer = build_tokenizer(name)
         tokenizer.save_pretrained(tmp_path)
         files = ModelFiles(name, tmp_path, None)
-        joined = chat_tokenizer(files, files, tmp_path / "joined.jinja", {}, has_reasoning=False)
+        joined = chat_tokenizer(
+            files, files, (tmp_path / "joined.jinja").read_text(), {}, has_reasoning=False
+        )
         prompt = tokenizer("The opposite of do is un", add_special_tokens=False)["input_ids"]
         assert (
             tokenizer("The opposite of do is undo", add_special_tokens=False)["input_ids"][

@@ -62,9 +62,7 @@ def read_file(
     path: Path, options: ReadOptions, on_read: Callable[[int], None], notify: Notify
 ) -> Iterator[Record]:
     """`on_read` is told how far into the file the reading has come."""
-    kind = _format(path)
-    if kind and kind not in _FORMATS:
-        raise DataError(f"{path}: Millpond does not read {kind} files. Save it as one of {_KNOWN}.")
+    kind = known_format(path)
     try:
         with ExitStack() as stack:
             file = stack.enter_context(path.open("rb"))
@@ -82,6 +80,13 @@ def read_file(
         raise DataError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+def known_format(path: Path) -> str:
+    kind = _format(path)
+    if kind and kind not in _FORMATS:
+        raise DataError(f"{path}: Millpond does not read {kind} files. Save it as one of {_KNOWN}.")
+    return kind
 
 
 def _format(path: Path) -> str:

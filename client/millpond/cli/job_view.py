@@ -1,0 +1,81 @@
+"""Shows the service's jobs."""
+
+from datetime import datetime
+
+from millpond.cli.terminal import Terminal, literal, usd
+from millpond.client import Client
+from millpond_platform.contracts.job import Job, JobPage, NamedJob, State
+
+
+def follow(terminal: Terminal, client: Client, job_id: str) -> Job:
+    try:
+        for job, lines in client.watch(job_id):
+            for line in lines:
+                terminal.note(line.message)
+            steps = job.rollout_progress
+            if terminal.is_interactive:
+                detail = f"{_steps(job)}  {usd(job.accrued_spend_usd)}"
+                terminal.bar(_phase(job), steps.groups_completed, steps.groups_target, detail)
+    except KeyboardInterrupt:
+        terminal.note(f"The job goes on. `millpond cancel {job_id}` ends it.")
+        raise
+    return job
+
+
+def show_job(terminal: Terminal, client: Client, job: Job, as_json: bool) -> None:
+    terminal.clear()
+    if as_json:
+        terminal.print_json(job.model_dump())
+        return
+    detail = client.describe(job.id)
+    cap = detail.submission["budget"]["maximumSpendUsd"]
+    facts = {
+        "Job": f"{job.id}  {detail.name}",
+        "State": job.state if job.state.is_terminal else f"{job.state}: {_phase(job)}",
+        "Steps": _steps(job),
+        "Spend": f"{usd(job.accrued_spend_usd)}, under a cap of {usd(cap)}",
+        "Reason": job.terminal_reason,
+        "Next": None if job.state.is_terminal else f"millpond logs {job.id} --follow",
+    }
+    for output in client.outputs(job.id).outputs if job.state.is_terminal else ():
+        before, after = output.metadata.get("baselineLoss"), output.metadata.get("finalLoss")
+        if before is not None and after is not None:
+            facts["Loss"] = f"{before:.4f} before and {after:.4f} after, on held-out rows"
+        if output.kind == "adapter":
+            facts["Next"] = f"millpond download {job.id} --out DIR"
+    for label in sorted(facts, key=lambda label: label == "Next"):
+        if text := facts[label]:
+            terminal.out.print(literal(f"{label:<8}", "bold") + literal(text, "not bold"))
+
+
+def show_jobs(terminal: Terminal, found: list[NamedJob], limit: int, as_json: bool) -> None:
+    listed, has_more = found[:limit], len(found) > limit
+    if as_json:
+        cursor = listed[-1].job.id if has_more else None
+        page = JobPage(jobs=[named.job for named in listed], next_cursor=cursor)
+        terminal.print_json(page.model_dump())
+    elif listed:
+        header = ["Job", "Name", "User", "State", "Steps", "Spend", "Submitted"]
+        terminal.print_table(header, map(_row, listed))
+        if has_more:
+            terminal.note("There are more. Raise --limit to see them.")
+    else:
+        terminal.note("Your team has no jobs yet. `millpond submit` makes one.")
+
+
+def _row(named: NamedJob) -> list[str]:
+    job = named.job
+    place = f" #{job.queue.position}" if job.queue and job.queue.position else ""
+    submitted = f"{datetime.fromisoformat(job.created_at).astimezone():%Y-%m-%d %H:%M}"
+    spend = usd(job.accrued_spend_usd)
+    return [job.id, named.name, named.user_id, job.state + place, _steps(job), spend, submitted]
+
+
+def _phase(job: Job) -> str:
+    if job.state is State.QUEUED and job.queue and job.queue.position:
+        return f"Number {job.queue.position:,} in the queue"
+    return job.phase
+
+
+def _steps(job: Job) -> str:
+    return f"{job.rollout_progress.groups_completed:,}/{job.rollout_progress.groups_target:,}"

@@ -1,0 +1,183 @@
+"""The commands that talk to a service."""
+
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from millpond.cli.flags import DataFlags, Json, with_data_flags
+from millpond.cli.terminal import FAILED, Terminal, literal
+from millpond_platform.errors import InputError
+
+if TYPE_CHECKING:
+    from millpond.client import Client
+
+commands = typer.Typer()
+
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
+Gpu = Annotated[
+    str | None, typer.Option(metavar="AVAILABILITY_ID", help="An offering from `millpond gpus`.")
+]
+Objective = Annotated[
+    str | None, typer.Option(metavar="fast|balanced|economical", help="[default: balanced]")
+]
+
+
+def _connect(context: typer.Context) -> tuple[Terminal, "Client"]:
+    from millpond.client import Client
+
+    return context.obj, context.with_resource(Client())
+
+
+def _uploaded(client: "Client", terminal: Terminal, flags: DataFlags) -> dict[str, Any]:
+    """What the flags say of the data and the recipe, as arguments for the client."""
+    from millpond_platform.data.readers.files import find_files
+
+    recipe = flags.recipe(terminal)
+    data = flags.data_request(recipe)
+    arguments: dict[str, Any] = {"recipe": recipe.model_dump(mode="json")}
+    for side, paths in (("data", data.train), ("held_out", data.held_out)):
+        arguments[side] = []
+        for file in find_files(paths, terminal.note):
+            terminal.status(f"Uploading {file.name}")
+            arguments[side].append(client.upload(file))
+    terminal.status("Checking the data")
+    return arguments
+
+
+@commands.command()
+@with_data_flags
+def submit(
+    context: typer.Context,
+    flags: DataFlags,
+    max_usd: Annotated[float, typer.Option(min=0, help="The most that the job may cost.")],
+    max_seconds: Annotated[int | None, typer.Option(min=1, help="The longest it may run.")] = None,
+    name: Annotated[str | None, typer.Option(help="[default: the file's name]")] = None,
+    gpu: Gpu = None,
+    objective: Objective = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Show its progress to the end.")] = False,
+    as_json: Json = False,
+) -> int:
+    """Upload the data to a service, and queue a job."""
+    from millpond.cli import job_view
+
+    if not max_usd < float("inf"):
+        raise InputError(f"--max-usd is {max_usd}. Give an amount of dollars.")
+    terminal, client = _connect(context)
+    arguments = _uploaded(client, terminal, flags)
+    arguments |= {"max_seconds": max_seconds, "name": name, "gpu": gpu, "objective": objective}
+    job = client.submit(max_usd=max_usd, **arguments)
+    terminal.note(f"Submitted {job.id}.")
+    if wait:
+        job = job_view.follow(terminal, client, job.id)
+    job_view.show_job(terminal, client, job, as_json)
+    return FAILED if job.state in ("failed", "cancelled") else 0
+
+
+@commands.command()
+def jobs(
+    context: typer.Context,
+    limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 50,
+    as_json: Json = False,
+) -> int:
+    """List your team's jobs, newest first."""
+    from millpond.cli import job_view
+
+    terminal, client = _connect(context)
+    job_view.show_jobs(terminal, list(islice(client.jobs(), limit + 1)), limit, as_json)
+    return 0
+
+
+@commands.command()
+def status(context: typer.Context, job_id: JobId, as_json: Json = False) -> int:
+    """Show a job's state, progress and spend."""
+    from millpond.cli import job_view
+
+    terminal, client = _connect(context)
+    job_view.show_job(terminal, client, client.job(job_id), as_json)
+    return 0
+
+
+@commands.command()
+def logs(
+    context: typer.Context,
+    job_id: JobId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends.")] = False,
+    as_json: Json = False,
+) -> int:
+    """Print a job's log."""
+    terminal, client = _connect(context)
+    batches = (lines for _, lines in client.watch(job_id)) if follow else [client.logs(job_id)]
+    lines = (line for batch in batches for line in batch)
+    if as_json:
+        terminal.print_json({"logs": [line.model_dump() for line in lines]})
+    for line in lines:
+        style = {"warning": "yellow", "error": "red"}.get(line.level, "")
+        terminal.out.print(literal(f"{line.created_at[:19]}Z  {line.message}", style))
+    return 0
+
+
+@commands.command()
+def cancel(context: typer.Context, job_id: JobId, as_json: Json = False) -> int:
+    """End a job now. A running one keeps a checkpoint, and publishes no adapter."""
+    from millpond.cli import job_view
+
+    terminal, client = _connect(context)
+    job_view.show_job(terminal, client, client.cancel(job_id), as_json)
+    return 0
+
+
+@commands.command()
+def stop(context: typer.Context, job_id: JobId, as_json: Json = False) -> int:
+    """End a job after its current step, and publish the adapter as it stands."""
+    from millpond.cli import job_view
+
+    terminal, client = _connect(context)
+    job_view.show_job(terminal, client, client.stop(job_id), as_json)
+    return 0
+
+
+@commands.command()
+def download(
+    context: typer.Context,
+    job_id: JobId,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to put them.")],
+    as_json: Json = False,
+) -> int:
+    """Fetch and verify a job's adapter, metrics and result."""
+    terminal, client = _connect(context)
+    terminal.status("Downloading")
+    paths = client.download(job_id, out)
+    terminal.clear()
+    if "adapter" not in {path.name for path in paths}:
+        terminal.note("The job published no adapter. `millpond status` says why.")
+    if as_json:
+        terminal.print_json({"jobId": job_id, "paths": list(map(str, paths))})
+    else:
+        terminal.out.print(literal("\n".join(map(str, paths))))
+    return 0
+
+
+@commands.command()
+def gpus(context: typer.Context, as_json: Json = False) -> int:
+    """List the hardware that the service offers."""
+    terminal, client = _connect(context)
+    catalog = client.gpus()
+    if as_json:
+        terminal.print_json(catalog.model_dump())
+        return 0
+    terminal.print_table(
+        ["Offering", "Hardware", "Memory", "An hour", "Stock"],
+        (
+            [
+                one.availability_id,
+                f"{one.gpu_count} x {one.gpu_type}",
+                f"{one.gpu_memory_gb:g} GB",
+                f"${one.total_hourly_usd:,.2f}",
+                one.stock_status,
+            ]
+            for one in catalog.offerings
+        ),
+    )
+    return 0

@@ -1,0 +1,230 @@
+"""The Python client of the service."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, Self, TypedDict, Unpack
+from urllib.parse import quote
+
+from pydantic.alias_generators import to_camel
+
+from millpond.connection import Connection
+from millpond.download import download_outputs
+from millpond_platform.contracts.canonical import file_sha256
+from millpond_platform.contracts.compute import Catalog, Objective
+from millpond_platform.contracts.files import File, FilePage
+from millpond_platform.contracts.job import (
+    EventPage,
+    Job,
+    JobDetail,
+    JobEvent,
+    JobLog,
+    LogPage,
+    NamedJob,
+    NamedJobPage,
+    Outputs,
+)
+from millpond_platform.contracts.submission import Submission
+from millpond_platform.errors import ConflictError, DataError, RequestError, ServiceError
+
+__all__ = ["Client", "Job"]
+
+_OneFile = str | PathLike[str] | File
+Data = _OneFile | Sequence[_OneFile]
+
+_SECONDS_BETWEEN_LOOKS = 1.0
+_SECONDS_OF_OUTAGE = 300  # that `watch` sits through, since jobs outlive a restart
+
+
+class Options(TypedDict, total=False):
+    """As the flags of `millpond submit`, but `chat_template` is the template's text."""
+
+    model: str
+    held_out: Data
+    recipe: Mapping[str, Any]
+    name: str
+    max_seconds: int
+    gpu: str
+    objective: Objective
+    idempotency_key: str
+    prompt_column: str
+    completion_column: str
+    encoding: str
+    chat_template: str
+    template_kwargs: Mapping[str, Any]
+    skip_bad_rows: bool
+    max_length: int
+    max_examples: int
+    epochs: float
+    max_steps: int
+    batch_size: int
+    grad_accum: int
+    lr: float
+    rank: int
+    alpha: float
+    dropout: float
+    target_modules: Sequence[str]
+    seed: int
+    workers: Literal[1, 2]
+    zero: Literal[1, 2, 3]
+    precision: Literal["auto", "bf16", "fp32"]
+    checkpoint_every: int
+    samples: int
+    reference: bool
+
+
+class Client:
+    """What is not given comes from MILLPOND_URL, MILLPOND_API_KEY and MILLPOND_TEAM."""
+
+    def __init__(
+        self, url: str | None = None, api_key: str | None = None, team: str | None = None
+    ) -> None:
+        self._connection = Connection(url, api_key, team)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def gpus(self) -> Catalog:
+        return self._connection.get(Catalog, "/v1/training/gpu-catalog")
+
+    def upload(self, path: str | PathLike[str]) -> File:
+        """A file that the team has already uploaded under this name is not sent again."""
+        path = Path(path)
+        try:
+            with path.open("rb") as content:
+                digest = file_sha256(content)
+                for known in self._connection.get(FilePage, "/v1/files", sha256=digest).data:
+                    if known.filename == path.name:
+                        return known
+                stored = self._connection.post(
+                    File, "/v1/files", files={"file": (path.name, content)}
+                )
+        except OSError as error:
+            raise DataError(f"Cannot read {path}: {error.strerror or error}.") from None
+        if stored.sha256 != digest:
+            raise ServiceError(f"{path} changed while it was being sent. Send it again.")
+        return stored
+
+    def submit(self, data: Data, *, max_usd: float, **options: Unpack[Options]) -> Job:
+        """Uploads the data, has it checked, and queues the job."""
+        submission = self._submission(data, max_usd, options)
+        return self._connection.post(Job, "/v1/training/jobs", json=submission.wire())
+
+    def job(self, job_id: str) -> Job:
+        return self._connection.get(Job, _route(job_id))
+
+    def describe(self, job_id: str) -> JobDetail:
+        """The job with its name, owner and submission."""
+        return self._connection.get(JobDetail, _route(job_id, family="millpond"))
+
+    def jobs(self) -> Iterator[NamedJob]:
+        """Newest first."""
+        page = self._connection.get(NamedJobPage, "/v1/millpond/jobs")
+        yield from page.jobs
+        while page.next_cursor:
+            page = self._connection.get(NamedJobPage, "/v1/millpond/jobs", cursor=page.next_cursor)
+            yield from page.jobs
+
+    def events(self, job_id: str, after: int = 0) -> list[JobEvent]:
+        return self._connection.get(EventPage, _route(job_id, "/events"), after=after).events
+
+    def logs(self, job_id: str, after: int = 0) -> list[JobLog]:
+        return self._connection.get(LogPage, _route(job_id, "/logs"), after=after).logs
+
+    def outputs(self, job_id: str) -> Outputs:
+        return self._connection.get(Outputs, _route(job_id, "/outputs"))
+
+    def watch(self, job_id: str) -> Iterator[tuple[Job, list[JobLog]]]:
+        """The job and its new log lines, every second, until it has ended."""
+        lines_seen, answered_at = 0, None
+        while True:
+            try:
+                job = self.job(job_id)
+                lines = self.logs(job_id, lines_seen)
+            except ServiceError:
+                if answered_at is None or time.monotonic() - answered_at > _SECONDS_OF_OUTAGE:
+                    raise
+            else:
+                yield job, lines
+                if job.state.is_terminal:
+                    return
+                lines_seen, answered_at = lines_seen + len(lines), time.monotonic()
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    def wait(self, job_id: str, timeout: float | None = None) -> Job:
+        """Gives the job however it has ended. Raises TimeoutError, and leaves it running."""
+        began = time.monotonic()
+        for job, _ in self.watch(job_id):
+            overdue = timeout is not None and time.monotonic() - began > timeout
+            if overdue and not job.state.is_terminal:
+                raise TimeoutError(f"{job_id} is still {job.state} after {timeout:g} seconds.")
+        return job
+
+    def cancel(self, job_id: str) -> Job:
+        return self._control(job_id, "/cancel")
+
+    def stop(self, job_id: str) -> Job:
+        """Ends the job after its current step, with an adapter."""
+        return self._control(job_id, "/stop-after-group")
+
+    def download(self, job_id: str, out: str | PathLike[str]) -> list[Path]:
+        """Writes `adapter/`, `metrics.jsonl` and `result.json`, verified against the receipt."""
+        listed = self.outputs(job_id)
+        if not listed.receipt:
+            message = f"{job_id} has not ended. Wait for it, or end it with `millpond stop`."
+            raise ConflictError("job_not_finished", message)
+        if not listed.receipt.outputs:
+            raise ConflictError("no_outputs", f"{job_id} ended before it ran, and made nothing.")
+        return download_outputs(self._connection, listed, Path(out).expanduser())
+
+    def _control(self, job_id: str, action: str) -> Job:
+        while True:  # a job changes its state only so many times
+            body = {"expectedVersion": self.job(job_id).version}
+            try:
+                return self._connection.post(Job, _route(job_id, action), json=body)
+            except ConflictError as error:
+                if error.code != "stale_version":
+                    raise
+
+    def _submission(self, data: Data, max_usd: float, options: Options) -> Submission:
+        settings: dict[str, Any] = dict(options)
+        draft = {
+            "maximumSpendUsd": max_usd,
+            "maximumWallSeconds": settings.pop("max_seconds", None),
+            "gpuSelection": self._selection(
+                settings.pop("gpu", None), settings.pop("objective", None)
+            ),
+            "trainingFile": self._uploaded(data),
+            "validationFile": self._uploaded(settings.pop("held_out", None) or ()) or None,
+        }
+        for key in ("model", "recipe", "name", "idempotency_key"):
+            draft[to_camel(key)] = settings.pop(key, None)
+        draft["settings"] = {to_camel(key): value for key, value in settings.items()}
+        return self._connection.post(Submission, "/v1/millpond/submissions", json=draft)
+
+    def _selection(self, gpu: str | None, objective: str | None) -> dict[str, Any] | None:
+        if gpu is None:
+            return {"mode": "automatic", "objective": objective} if objective else None
+        offerings = {one.availability_id: one for one in self.gpus().offerings}
+        if not (chosen := offerings.get(gpu)):
+            message = f"There is no offering {gpu!r}. Choose from: {', '.join(offerings)}."
+            raise RequestError("no_matching_offering", message, "gpu")
+        # ponder-sdk refuses any record that holds a count, so only a 2 is sent.
+        count = {"gpuCount": 2} if chosen.gpu_count == 2 else {}
+        return {"mode": "manual", "availabilityId": gpu, "gpuType": chosen.gpu_type} | count
+
+    def _uploaded(self, data: Data) -> list[str]:
+        files = [data] if isinstance(data, str | PathLike | File) else data
+        return [(file if isinstance(file, File) else self.upload(file)).id for file in files]
+
+
+def _route(job_id: str, rest: str = "", family: str = "training") -> str:
+    name = quote(job_id.strip(), safe="", errors="replace").replace(".", "%2E") or "%20"
+    return f"/v1/{family}/jobs/{name}{rest}"

@@ -1,0 +1,105 @@
+"""HTTP to the service, with its errors turned back into Millpond's."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from millpond_platform.errors import (
+    ConflictError,
+    InputError,
+    MillpondError,
+    NotFoundError,
+    RequestError,
+    ServiceError,
+)
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+# The service may take as long as its limit on checking data, and others may be ahead of us.
+_TIMEOUT = httpx.Timeout(60, connect=10)
+_PATIENT = httpx.Timeout(None, connect=10)
+_PAUSES = (0.25, 1)
+
+
+class Connection:
+    def __init__(self, url: str | None, api_key: str | None, team: str | None) -> None:
+        self.url = (url or os.environ.get("MILLPOND_URL") or DEFAULT_URL).strip().rstrip("/")
+        key = (api_key or os.environ.get("MILLPOND_API_KEY", "")).strip()
+        team = (team or os.environ.get("MILLPOND_TEAM", "")).strip()
+        if not key:
+            raise InputError("No key was given. Set MILLPOND_API_KEY to one from the operator.")
+        if not (key + team).isascii() or not (key + team).isprintable():
+            raise InputError("MILLPOND_API_KEY or MILLPOND_TEAM has a stray character. Retype it.")
+        headers = {"Authorization": f"Bearer {key}"} | (
+            {"X-OpenPond-Team-Id": team} if team else {}
+        )
+        try:
+            base = httpx.URL(self.url)
+        except httpx.InvalidURL:
+            base = httpx.URL()
+        if base.scheme not in ("http", "https") or not base.host:
+            raise InputError(f"MILLPOND_URL {self.url!r} is not a URL. Write it as {DEFAULT_URL}.")
+        self._http = httpx.Client(base_url=base, headers=headers, timeout=_TIMEOUT)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def get(self, model: type[_Model], path: str, **query: Any) -> _Model:
+        given = {name: value for name, value in query.items() if value is not None}
+        for pause in _PAUSES:
+            try:
+                return self._ask(model, "GET", path, params=given)
+            except ServiceError:
+                time.sleep(pause)
+        return self._ask(model, "GET", path, params=given)
+
+    def post(self, model: type[_Model], path: str, **content: Any) -> _Model:
+        return self._ask(model, "POST", path, timeout=_PATIENT, **content)
+
+    @contextmanager
+    def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        if not path.startswith("/v1/"):  # the key goes to no other place, whatever a reply says
+            raise ServiceError(f"The service named {path!r:.100}, which is not one of its routes.")
+        try:
+            with self._http.stream(method, path, **options) as response:
+                if not response.is_success:
+                    response.read()
+                    raise self._error(response)
+                yield response
+        except httpx.HTTPError as error:
+            raise ServiceError(
+                f"Cannot reach {self.url} ({str(error) or type(error).__name__}). Start "
+                "`millpond serve`, or set MILLPOND_URL."
+            ) from None
+
+    def _ask(self, model: type[_Model], method: str, path: str, **options: Any) -> _Model:
+        with self.stream(method, path, **options) as response:
+            try:
+                return model.model_validate_json(response.read())
+            except ValidationError:
+                raise self._stranger(response) from None
+
+    def _error(self, response: httpx.Response) -> MillpondError:
+        try:
+            body = response.json()
+            fault = body.get("error", body)
+            field = fault.get("param") or fault.get("details", {}).get("field")
+            code, message = fault["code"], fault["message"]
+        except (ValueError, KeyError, AttributeError):
+            return self._stranger(response)
+        if response.status_code >= 500 or response.status_code == 429:
+            return ServiceError(message)
+        kind = {404: NotFoundError, 409: ConflictError}.get(response.status_code, RequestError)
+        return kind(code, message, field)
+
+    def _stranger(self, response: httpx.Response) -> ServiceError:
+        return ServiceError(
+            f"{self.url} answered {response.status_code}, and not as Millpond does. It may be "
+            "starting or behind a proxy that refused; else check MILLPOND_URL."
+        )

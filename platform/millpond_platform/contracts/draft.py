@@ -1,0 +1,27 @@
+"""Millpond's own short request, from which the service builds a whole submission."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from millpond_platform.contracts.compute import GpuSelection
+from millpond_platform.contracts.wire import Amount, Id, Label, Positive, Wire, between
+
+_Files = Id | Annotated[list[Id], between(1, 1_000)]
+
+
+class Draft(Wire):
+    training_file: Annotated[_Files, Field(description="An upload's id, or several.")]
+    validation_file: Annotated[_Files | None, Field(description="Held-out uploads.")] = None
+    model: Annotated[Id | None, Field(description="A Hub name or a registered model.")] = None
+    maximum_spend_usd: Amount
+    maximum_wall_seconds: Positive | None = None
+    name: Label | None = None
+    settings: dict[str, Any] = Field(
+        default_factory=dict, description="The flags of `millpond train`, in camelCase."
+    )
+    recipe: Annotated[
+        dict[str, Any] | None, Field(description="Any part of a recipe; settings override it.")
+    ] = None
+    gpu_selection: GpuSelection | None = None
+    idempotency_key: Id | None = None

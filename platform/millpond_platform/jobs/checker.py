@@ -1,0 +1,129 @@
+"""Reads, tokenises and plans an order. It runs in the sandbox."""
+
+import shutil
+from pathlib import Path
+
+from millpond_platform.contracts.recipe import SftRecipe
+from millpond_platform.data.request import DataRequest
+from millpond_platform.errors import (
+    CapacityError,
+    DataError,
+    MillpondError,
+    ModelError,
+    RecipeError,
+)
+from millpond_platform.jobs.planning import DataFile, Order, Planned
+from millpond_platform.observer import Observer
+from millpond_platform.pricing.offerings import Offering
+from millpond_platform.runs.execution import choose_execution
+from millpond_platform.runs.prepare import check, make_plan
+from millpond_platform.settings import ServiceSettings
+from millpond_platform.storage import Storage
+
+_FIELDS: dict[type[MillpondError], str] = {
+    DataError: "source.dataset",
+    ModelError: "job.baseModel",
+    RecipeError: "job.recipe",
+}
+
+
+class _Notes(Observer):
+    """Keeps notes, in the user's names for things and not the server's."""
+
+    def __init__(self, order: Order) -> None:
+        self.kept = list(order.notes)
+        self.names = {order.model: order.recipe.base_model.id}
+
+    def note(self, text: str) -> None:
+        if (reworded := self.reworded(text)) not in self.kept:
+            self.kept.append(reworded)
+
+    def reworded(self, text: str) -> str:
+        for ours, theirs in self.names.items():
+            text = text.replace(ours, theirs)
+        return text
+
+
+def check_order(
+    order: Order,
+    offerings: tuple[Offering, ...],
+    location: str,
+    settings: ServiceSettings,
+    scratch: Path,
+) -> Planned:
+    storage, notes = Storage.at(location), _Notes(order)
+    paths = [
+        _fetch(storage, file, scratch / str(number), notes)
+        for number, file in enumerate((*order.train, *order.held_out))
+    ]
+    recipe = _with_model(order.recipe, order.model)
+    count = len(order.train)
+    try:
+        data = DataRequest.of(recipe.millpond, paths[:count], paths[count:], order.dataset_hash)
+        return _plan(order, recipe, data, offerings, storage, settings, notes)
+    except MillpondError as error:
+        raise type(error)(notes.reworded(str(error))).at(_FIELDS.get(type(error), "job")) from None
+
+
+def _plan(
+    order: Order,
+    recipe: SftRecipe,
+    data: DataRequest,
+    offerings: tuple[Offering, ...],
+    storage: Storage,
+    settings: ServiceSettings,
+    notes: _Notes,
+) -> Planned:
+    own_cache = settings.model_copy(update={"home": settings.home / "teams" / order.team})
+    checked = check(recipe, data, own_cache, notes)
+    if checked.model.commit and checked.shape.parameters > settings.max_model_parameters:
+        raise ModelError(
+            f"{order.model} has {checked.shape.parameters:,} parameters, and the operator allows "
+            f"{settings.max_model_parameters:,}. Choose a smaller model."
+        )
+    prepared = make_plan(checked, skip_bad_rows=data.skip_bad_rows, observer=notes)
+    executions, misfits = {}, {}
+    for offering in offerings:
+        try:
+            executions[offering.id] = choose_execution(
+                prepared.plan,
+                prepared.train,
+                checked.shape,
+                offering.hardware,
+                recipe.millpond.model_copy(update={"workers": offering.gpu_count}),
+                recipe.resource_limits,
+                notes.note,
+            )
+        except CapacityError as error:
+            misfits[offering.id] = str(error)
+    pinned = checked.recipe.model_copy(update={"base_model": prepared.plan.base_model})
+    planned = Planned(
+        recipe=_with_model(pinned, order.recipe.base_model.id),
+        plan=prepared.plan,
+        executions=executions,
+        misfits=misfits,
+        notes=tuple(notes.kept),
+    )
+    storage.write(planned.tokens_path(held_out=False), prepared.train.to_arrow())
+    storage.write(planned.tokens_path(held_out=True), prepared.held_out.to_arrow())
+    storage.write(planned.template_path, prepared.template.encode())
+    return planned
+
+
+def _with_model(recipe: SftRecipe, name: str) -> SftRecipe:
+    pin = recipe.base_model.model_copy(update={"id": name})
+    return recipe.model_copy(update={"base_model": pin})
+
+
+def _fetch(storage: Storage, file: DataFile, folder: Path, notes: _Notes) -> Path:
+    folder.mkdir()
+    path = folder / file.name
+    if storage.local_path:
+        path.symlink_to(storage.local_path / file.path)
+    else:
+        with storage.open(file.path) as source, path.open("wb") as copy:
+            shutil.copyfileobj(source, copy)
+    if file.bundled_as:
+        notes.names[f"{path}, line"] = f"{file.bundled_as}, task"
+    notes.names[str(path)] = file.bundled_as or file.name
+    return path

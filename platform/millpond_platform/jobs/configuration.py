@@ -1,0 +1,115 @@
+"""What a project's configuration would train, and what is wrong with it."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from sqlalchemy.orm import Session
+
+from millpond_platform.contracts.canonical import canonical_hash
+from millpond_platform.contracts.project import (
+    ConfigurationCheck,
+    Finding,
+    ProjectContent,
+    SaveRequest,
+)
+from millpond_platform.contracts.recipe import SftRecipe
+from millpond_platform.contracts.submission import BaseModelPreference
+from millpond_platform.contracts.wire import timestamp
+from millpond_platform.errors import ConflictError, InputError
+from millpond_platform.jobs import models
+from millpond_platform.jobs.capabilities import require_sft, unsupported, unsupported_method
+from millpond_platform.jobs.service import Service
+from millpond_platform.jobs.uploads import find_upload
+from millpond_platform.runs.request import complete_recipe
+from millpond_platform.settings import ServiceSettings
+from millpond_platform.store import owned
+from millpond_platform.store.journal import shortened
+from millpond_platform.store.tables import ProjectRow
+
+_SETUP = "project.trainingSetup"
+
+
+def model_of(project: ProjectContent, settings: ServiceSettings) -> BaseModelPreference | None:
+    recipe = project.training_setup.recipe
+    match recipe.wire() if recipe and not project.base_model else None:
+        case {"baseModel": {"id": str(name)}} if 0 < len(name.strip()) <= 240:
+            return models.preference_for(name, settings)
+    return project.base_model
+
+
+def recipe_of(project: ProjectContent, model: BaseModelPreference | None) -> SftRecipe:
+    """What the project's recipe leaves out takes the defaults of `millpond train`."""
+    setup = project.training_setup
+    if setup.method not in (None, "sft"):
+        raise unsupported_method(str(setup.method), f"{_SETUP}.method")
+    if setup.recipe:
+        require_sft(setup.recipe, f"{_SETUP}.recipe")
+    flags = {"model": model.model_id if model else "not chosen yet"}
+    try:
+        given = setup.recipe.wire() if setup.recipe else None
+        recipe = complete_recipe(given, f"{_SETUP}.recipe", flags, lambda _: None)
+    except InputError as error:
+        raise error.at(f"{_SETUP}.{error.field or 'recipe'}") from None
+    pins = {key: value for key, value in model.pins().items() if value} if model else {}
+    pin = recipe.base_model.model_validate(recipe.base_model.model_dump() | pins)
+    return recipe.model_copy(update={"base_model": pin})
+
+
+def faults_of(
+    session: Session,
+    settings: ServiceSettings,
+    team: str,
+    request: SaveRequest,
+    stored: ProjectRow | None,
+) -> Iterator[InputError]:
+    revision = stored.summary["revision"] if stored else 0
+    if request.expected_revision != revision:
+        message = f"The project is at revision {revision} (0 is none). Read it, and save again."
+        yield ConflictError("stale_revision", message, "expectedRevision")
+    if request.learning:
+        yield unsupported("scheduled learning", "learning")
+    setup, model = request.project.training_setup, model_of(request.project, settings)
+    checks: list[Callable[[], object]] = [partial(recipe_of, request.project, model)]
+    if model:
+        checks.append(partial(models.locate, model, settings, f"{_SETUP}.baseModel"))
+    data = {"tasksetRef": setup.taskset_ref, "evaluationTasksetRef": setup.evaluation_taskset_ref}
+    for key, ref in data.items():
+        if ref and ref.id.startswith("file-"):  # any other is OpenPond's, and comes in a bundle
+            checks.append(partial(find_upload, session, team, ref, f"{_SETUP}.{key}"))
+    for try_it in checks:
+        try:
+            try_it()
+        except InputError as error:
+            yield error
+
+
+def check(service: Service, team: str, request: SaveRequest, now: float) -> ConfigurationCheck:
+    project, settings = request.project, service.settings
+    with service.database.reading() as session:
+        stored = owned.first(session, ProjectRow, team, ProjectRow.portable_id == project.id)
+        faults = list(faults_of(session, settings, team, request, stored))
+    findings = [
+        Finding(
+            code=fault.code,
+            severity="error",
+            message=shortened(str(fault)),
+            field=fault.field and fault.field[:500],
+        )
+        for fault in faults
+    ]
+    given = {
+        "base_model": model_of(project, settings),
+        "taskset": project.training_setup.taskset_ref,
+    }
+    hashed = request.model_dump(include={"project", "expected_revision", "learning"})
+    return ConfigurationCheck.model_validate(
+        {
+            "configurationHash": canonical_hash(hashed),
+            "projectId": project.id,
+            "expectedRevision": request.expected_revision,
+            "checkedAt": timestamp(now),
+            "canSave": not findings,
+            "deferred": [part for part, value in given.items() if value is None],
+            "findings": findings,
+        }
+    )

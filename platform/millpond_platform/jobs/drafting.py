@@ -1,0 +1,159 @@
+"""Builds a whole, hashed submission from uploads and a few settings."""
+
+import math
+import uuid
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic.alias_generators import to_camel
+
+from millpond_platform.contracts.canonical import canonical_hash
+from millpond_platform.contracts.compute import GpuSelection
+from millpond_platform.contracts.draft import Draft
+from millpond_platform.contracts.recipe import MoreUploads, SftRecipe
+from millpond_platform.contracts.submission import (
+    BaseModelPreference,
+    Submission,
+    UnsealedSubmission,
+)
+from millpond_platform.contracts.wire import parse, timestamp
+from millpond_platform.errors import RequestError
+from millpond_platform.jobs import models
+from millpond_platform.jobs.admission import vet
+from millpond_platform.jobs.capabilities import MOST_WALL_SECONDS, SFT
+from millpond_platform.jobs.orders import data_files
+from millpond_platform.jobs.planning import Order, plan
+from millpond_platform.jobs.service import Service
+from millpond_platform.runs.request import FLAG_FIELDS, complete_recipe
+from millpond_platform.store import owned
+from millpond_platform.store.tables import FileRow
+
+_SETTINGS = {to_camel(flag): flag for flag in FLAG_FIELDS if flag != "model"}
+
+
+@dataclass(frozen=True)
+class Outline:
+    """All that differs between the submissions that the service builds."""
+
+    team: str
+    name: str
+    idempotency_key: str
+    model: BaseModelPreference
+    recipe: SftRecipe
+    train: list[FileRow]
+    held_out: list[FileRow]
+    maximum_spend_usd: float
+    maximum_wall_seconds: int | None = None
+    selection: GpuSelection | None = None
+    objective: str = "balanced"
+    capabilities: tuple[str, ...] = (SFT,)
+    retention_days: int | None = None
+    source: dict[str, Any] = field(default_factory=dict)  # in place of the stand-ins
+    notes: tuple[str, ...] = ()
+
+
+def draft_submission(service: Service, team: str, draft: Draft) -> Submission:
+    for key in sorted(draft.settings.keys() - _SETTINGS.keys()):
+        message = f"There is no setting {key!r:.80}. Choose from: {', '.join(_SETTINGS)}."
+        raise RequestError("invalid_request", message, f"settings.{key:.80}")
+    flags = {_SETTINGS[key]: value for key, value in draft.settings.items()}
+    notes: list[str] = []
+    recipe = complete_recipe(draft.recipe, "recipe", flags | {"model": draft.model}, notes.append)
+    with service.database.reading() as session:
+
+        def uploads(names: str | list[str] | None, at: str) -> list[FileRow]:
+            listed = [names] if isinstance(names, str) else names or []
+            return [owned.find(session, FileRow, team, name, field=at) for name in listed]
+
+        train = uploads(draft.training_file, "trainingFile")
+        held_out = uploads(draft.validation_file, "validationFile")
+    outline = Outline(
+        team=team,
+        name=draft.name or train[0].filename[:200],
+        idempotency_key=draft.idempotency_key or str(uuid.uuid4()),
+        model=models.preference_for(recipe.base_model.id, service.settings),
+        recipe=recipe,
+        train=train,
+        held_out=held_out,
+        maximum_spend_usd=draft.maximum_spend_usd,
+        maximum_wall_seconds=draft.maximum_wall_seconds,
+        selection=draft.gpu_selection,
+        notes=tuple(notes),
+    )
+    return build_submission(service, outline, "model")
+
+
+def build_submission(service: Service, outline: Outline, model_field: str) -> Submission:
+    """Checks the data, pins the model, and refuses whatever submitting it would."""
+    recipe = outline.recipe
+    if outline.train[1:] or outline.held_out[1:]:
+        more = {"train": map(_ref, outline.train[1:]), "heldOut": map(_ref, outline.held_out[1:])}
+        own = recipe.millpond.model_copy(update={"more_uploads": MoreUploads.model_validate(more)})
+        recipe = recipe.model_copy(update={"millpond": own})
+    model = models.locate(_pinned(outline.model, recipe), service.settings, model_field)
+    train, held_out = data_files(outline.train), data_files(outline.held_out)
+    order = Order(outline.team, recipe, model, train, held_out, notes=outline.notes)
+    pinned = replace(outline, recipe=plan(service, order).recipe)
+    submission = parse(UnsealedSubmission, _document(pinned)).sealed()
+    vet(service, outline.team, submission)
+    return submission
+
+
+def _document(outline: Outline) -> dict[str, Any]:
+    recipe, dataset = outline.recipe, _ref(outline.train[0])
+    own = recipe.millpond.model_dump(mode="json", exclude_defaults=True)
+    nothing = {"id": "none", "contentHash": canonical_hash(None)}
+    seconds = math.ceil(recipe.resource_limits.wall_time_ms / 1000)
+    budget = {
+        "maximumSpendUsd": outline.maximum_spend_usd,
+        "maximumWallSeconds": outline.maximum_wall_seconds or min(seconds, MOST_WALL_SECONDS),
+    }
+    source = {
+        "modelProject": nothing | {"portableProjectId": "none", "revision": 1},
+        "harnessRunManifest": nothing,
+        "harnessRelease": nothing,
+        "taskset": dataset | {"revision": 1},
+        "tasksetRelease": dataset,
+        "dataset": dataset,
+        "evidenceSets": [],
+    }
+    evaluations = [
+        {"evaluation": {"taskset": ref | {"revision": 1}, "dataset": ref}}
+        for ref in map(_ref, outline.held_out[:1])
+    ]
+    selection = outline.selection.wire() if outline.selection else None
+    if recipe.millpond.workers == 2:
+        automatic = {"mode": "automatic", "objective": outline.objective}
+        selection = {"gpuCount": 2} | (selection or automatic)
+    return {
+        "schemaVersion": "openpond.trainingJobSubmission.v2",
+        "idempotencyKey": outline.idempotency_key,
+        "name": outline.name,
+        "source": source | next(iter(evaluations), {}) | outline.source,
+        "job": {
+            "kind": "policy_optimize",
+            "baseModel": _pinned(outline.model, recipe).wire(),
+            "recipe": recipe.model_dump(mode="json") | {"millpond": own},
+            "rewardSource": {"kind": "deterministic", "grader": nothing},
+        },
+        "requestedCapabilities": [{"id": name, "version": "1"} for name in outline.capabilities],
+        "placementObjective": (selection or {}).get("objective", outline.objective),
+        **({"gpuSelection": selection} if selection else {}),
+        "budget": budget,
+        "approval": {
+            "approvalHash": canonical_hash([outline.team, outline.idempotency_key, budget]),
+            # The upload's time and not the present, so that the same request gives the same hash.
+            "approvedAt": timestamp(max(row.created_at for row in outline.train)),
+            "exportApproved": True,
+            "maximumSpendUsd": outline.maximum_spend_usd,
+            "retentionDays": outline.retention_days,
+        },
+    }
+
+
+def _pinned(model: BaseModelPreference, recipe: SftRecipe) -> BaseModelPreference:
+    return model.model_copy(update=recipe.base_model.model_dump(by_alias=False, exclude={"id"}))
+
+
+def _ref(upload: FileRow) -> dict[str, Any]:
+    return {"id": upload.id, "contentHash": upload.sha256}

@@ -1,0 +1,141 @@
+"""What a finished job leaves: its outputs with their hashes, and the receipt that lists them."""
+
+import tarfile
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from millpond_platform.contracts.canonical import canonical_json, file_sha256, sha256
+from millpond_platform.contracts.job import Output, OutputKind, Receipt
+from millpond_platform.contracts.submission import DeterministicReward, PolicyRequest, Submission
+from millpond_platform.contracts.wire import Ref, timestamp
+from millpond_platform.jobs.capabilities import capabilities
+from millpond_platform.jobs.lifecycle import billed_seconds
+from millpond_platform.jobs.planning import Planned
+from millpond_platform.pricing.money import dollars
+from millpond_platform.pricing.offerings import runtime_hash
+from millpond_platform.runs.folder import RunFolder
+from millpond_platform.runs.result import Result
+from millpond_platform.storage import Storage
+from millpond_platform.store.tables import AttemptRow, JobRow, OutputRow
+
+RECEIPT_PATH = "receipt.json"  # the one output that is served from the database
+_ARCHIVE = "adapter.tar"
+
+
+class Artifact(NamedTuple):
+    name: str
+    kind: OutputKind
+    path: str
+    sha256: str
+    size: int
+    metadata: dict[str, Any]
+
+
+def collect(folder: RunFolder, planned: Planned, result: Result, owner: str) -> Iterator[Artifact]:
+    """The adapter follows the checkpoint: clients take the last of the two as the current one."""
+    storage = folder.storage
+
+    def stored(name: str, kind: OutputKind, path: str, **metadata: Any) -> Artifact:
+        with storage.open(path) as file:
+            digest = file_sha256(file)
+        return Artifact(name, kind, path, digest, storage.size(path), metadata)
+
+    if checkpoint := folder.checkpoints(planned.plan).latest(lambda _: None):
+        yield stored(
+            "checkpoint",
+            "checkpoint",
+            checkpoint.state_path,
+            checkpointId=checkpoint.name,
+            policyVersion=checkpoint.manifest.step,
+            ownerUserId=owner,
+        )
+    if result.adapter_sha256:
+        _archive_adapter(storage)
+        yield stored(
+            "adapter",
+            "adapter",
+            _ARCHIVE,
+            checkpointId=checkpoint and checkpoint.name,
+            policyVersion=result.steps,
+            adapterSha256=result.adapter_sha256,
+        )
+    yield stored("metrics", "metrics", "metrics.jsonl", steps=result.steps)
+    losses = result.model_dump(include={"baseline_loss", "final_loss"})
+    yield stored("result", "metrics", "result.json", **losses)
+
+
+def seal(
+    job: JobRow,
+    submission: Submission,
+    planned: Planned,
+    attempts: Sequence[AttemptRow],
+    artifacts: Sequence[Artifact],
+    now: float,
+) -> tuple[Receipt, list[OutputRow]]:
+    outputs = [_output(job, f"{job.id}:{one.name}", one, now) for one in artifacts]
+    receipt = Receipt(
+        id=f"{job.id}:receipt",
+        team_id=job.team,
+        job_id=job.id,
+        submission_hash=job.content_hash,
+        manifest_hash=submission.source.harness_run_manifest.content_hash,
+        recipe_hash=planned.plan.sha256,
+        capability_hash=capabilities(now).capability_hash,
+        runtime_release=_ref("millpond", runtime_hash()),
+        inputs=_inputs(submission),
+        outputs=[_ref(output.id, output.content_hash) for output in outputs],
+        spend_usd=dollars(job.spent),
+        duration_seconds=round(billed_seconds(attempts), 3),
+        cleanup_complete=all(attempt.is_clean for attempt in attempts),
+        issued_at=timestamp(now),
+    )
+    content = canonical_json(receipt.model_dump())
+    own = Artifact("receipt", "receipt", RECEIPT_PATH, sha256(content), len(content), {})
+    outputs.append(_output(job, f"{receipt.id}:output", own, now))
+    return receipt, [
+        OutputRow(job_id=job.id, position=position, path=artifact.path, output=output.model_dump())
+        for position, (artifact, output) in enumerate(zip([*artifacts, own], outputs, strict=True))
+    ]
+
+
+def _output(job: JobRow, name: str, artifact: Artifact, now: float) -> Output:
+    return Output(
+        id=name,
+        job_id=job.id,
+        kind=artifact.kind,
+        artifact_ref=f"/v1/millpond/jobs/{job.id}/outputs/{artifact.name}",
+        content_hash=artifact.sha256,
+        size_bytes=artifact.size,
+        metadata=artifact.metadata | {"filename": artifact.path.rpartition("/")[2]},
+        created_at=timestamp(now),
+    )
+
+
+def _inputs(submission: Submission) -> list[Ref]:
+    source, job = submission.source, submission.job
+    refs = [source.harness_run_manifest, source.harness_release, source.taskset_release]
+    refs += [source.dataset, *source.evidence_sets]
+    if isinstance(job, PolicyRequest) and isinstance(job.reward_source, DeterministicReward):
+        refs += filter(None, [job.reward_source.grader, job.reward_source.composer])
+    if source.evaluation:
+        refs += [source.evaluation.taskset, source.evaluation.dataset]
+    return [_ref(*pair) for pair in dict.fromkeys((ref.id, ref.content_hash) for ref in refs)]
+
+
+def _ref(name: str, content_hash: str) -> Ref:
+    return Ref.model_validate({"id": name, "contentHash": content_hash})
+
+
+def _archive_adapter(storage: Storage) -> None:
+    """With no times or owners in it, so that the same adapter always gives the same bytes."""
+    with tempfile.TemporaryFile() as scratch:
+        with tarfile.open(fileobj=scratch, mode="w") as archive:
+            for name in storage.names_in("adapter"):
+                if not name.startswith("."):  # a write that was cut short
+                    entry = tarfile.TarInfo(f"adapter/{name}")
+                    entry.size = storage.size(entry.name)
+                    with storage.open(entry.name) as file:
+                        archive.addfile(entry, file)
+        scratch.seek(0)
+        storage.copy_in(_ARCHIVE, scratch)

@@ -1,0 +1,115 @@
+"""From stored data and a recipe to a plan: checked once in the sandbox, and then remembered."""
+
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from sqlalchemy.exc import IntegrityError
+
+from millpond_platform.contracts.canonical import canonical_hash
+from millpond_platform.contracts.common import Document
+from millpond_platform.contracts.recipe import SftRecipe
+from millpond_platform.jobs.service import Service, read_stock
+from millpond_platform.pricing.offerings import Offering, runtime_hash
+from millpond_platform.runs.execution import Execution
+from millpond_platform.runs.plan import Plan
+from millpond_platform.settings import ServiceSettings
+from millpond_platform.store.tables import PlanRow
+
+_EXACT_REVISION = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
+_SECONDS_A_BRANCH_IS_TRUSTED = 60
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: str  # in the team's storage
+    name: str  # which gives its format
+    sha256: str
+    bundled_as: str | None = None
+
+
+@dataclass(frozen=True)
+class Order:
+    team: str
+    recipe: SftRecipe
+    model: str  # a name on the Hub, or a registered folder
+    train: tuple[DataFile, ...]
+    held_out: tuple[DataFile, ...]
+    dataset_hash: str | None = None  # a bundle's own, for choosing rows
+    notes: tuple[str, ...] = ()
+
+
+class Planned(Document):
+    recipe: SftRecipe  # pinned, and fitted to the model
+    plan: Plan
+    executions: dict[str, Execution]  # by offering
+    misfits: dict[str, str]  # why each other offering cannot run it
+    notes: tuple[str, ...]
+
+    def tokens_path(self, held_out: bool) -> str:
+        return f"tokens/{(self.plan.held_out if held_out else self.plan.train).sha256}.arrow"
+
+    @property
+    def template_path(self) -> str:
+        return f"tokens/{self.plan.base_model.chat_template_hash}.jinja"
+
+
+def plan(service: Service, order: Order) -> Planned:
+    with service.database.reading() as session:
+        offerings = read_stock(session).offerings
+    key = _input_hash(order, offerings, service.settings)
+    if planned := _remembered(service, order, key):
+        return planned
+    with service.sandbox.turn(order.team):
+        if planned := _remembered(service, order, key):
+            return planned
+        location = service.storage(order.team).location
+        planned = service.sandbox.run(partial(_check, order, offerings, location, service.settings))
+        # The submission that is built from this plan will come with the pinned recipe.
+        pinned_key = _input_hash(replace(order, recipe=planned.recipe), offerings, service.settings)
+        for name in {key, pinned_key}:
+            row = PlanRow(
+                team=order.team,
+                input_hash=name,
+                planned=planned.model_dump(mode="json"),
+                created_at=time.time(),
+            )
+            with suppress(IntegrityError), service.database.writing() as session:
+                session.merge(row)
+    return planned
+
+
+def _remembered(service: Service, order: Order, key: str) -> Planned | None:
+    with service.database.reading() as session:
+        row = session.get(PlanRow, (order.team, key))
+    pin = order.recipe.base_model
+    is_exact = all(map(_EXACT_REVISION.fullmatch, (pin.revision, pin.tokenizer_revision)))
+    if row and (is_exact or time.time() - row.created_at < _SECONDS_A_BRANCH_IS_TRUSTED):
+        return Planned.model_validate(row.planned)
+    return None
+
+
+def _input_hash(order: Order, offerings: tuple[Offering, ...], settings: ServiceSettings) -> str:
+    return canonical_hash(
+        [
+            [order.recipe.model_dump(), order.model, order.dataset_hash],
+            [[[file.name, file.sha256] for file in side] for side in (order.train, order.held_out)],
+            [offering.model_dump(exclude={"hourly_rate"}) for offering in offerings],
+            [runtime_hash(), settings.max_model_parameters],
+        ]
+    )
+
+
+def _check(
+    order: Order,
+    offerings: tuple[Offering, ...],
+    location: str,
+    settings: ServiceSettings,
+    scratch: Path,
+) -> Planned:
+    from millpond_platform.jobs.checker import check_order  # torch stays out of the service
+
+    return check_order(order, offerings, location, settings, scratch)

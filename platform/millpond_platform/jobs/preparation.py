@@ -1,0 +1,190 @@
+"""Preparations: a submission is built from a project and a batch, and only starting it spends."""
+
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from millpond_platform.contracts.canonical import canonical_hash
+from millpond_platform.contracts.preparation import (
+    ExpectedConfiguration,
+    Preparation,
+    PreparationControl,
+    PreparationPlan,
+    PreparationRequest,
+    PreparationState,
+)
+from millpond_platform.contracts.submission import Submission
+from millpond_platform.contracts.wire import VersionedRef, timestamp
+from millpond_platform.errors import ConflictError, RequestError
+from millpond_platform.jobs.admission import enqueue, require_team, vet
+from millpond_platform.jobs.capabilities import H100_ONLY, SFT, unsupported
+from millpond_platform.jobs.configuration import model_of, recipe_of
+from millpond_platform.jobs.drafting import Outline, build_submission
+from millpond_platform.jobs.idempotency import made_before
+from millpond_platform.jobs.projects import find_project, stale, summary_of
+from millpond_platform.jobs.service import Service
+from millpond_platform.jobs.uploads import find_upload
+from millpond_platform.store import owned
+from millpond_platform.store.keys import Caller
+from millpond_platform.store.tables import JobRow, PreparationRow, new_id
+
+
+def prepare(service: Service, caller: Caller, request: PreparationRequest) -> PreparationRow:
+    require_team(caller.team, request.team_id, "teamId")
+    if request.origin:
+        require_team(caller.team, request.origin.team_id, "origin.teamId")
+    if request.physical_placement:
+        raise unsupported("reuse-only placement", "physicalPlacement")
+    request_hash = canonical_hash(request.wire())
+
+    def earlier() -> PreparationRow | None:
+        with service.database.reading() as session:
+            key = request.operation_id
+            return made_before(session, PreparationRow, caller.team, key, request_hash)
+
+    if row := earlier():
+        return row
+    name, now = new_id("preparation"), time.time()
+    outline = project_outline(service, caller.team, request.configuration, request.batch)
+    outline = replace(
+        outline,
+        name=request.name,
+        idempotency_key=name,
+        maximum_spend_usd=request.maximum_spend_usd,
+        selection=request.gpu_selection or outline.selection,
+        source=outline.source | request.model_dump(include={"origin"}),
+    )
+    submission = build_submission(service, outline, "configuration")
+    plan = PreparationPlan(
+        id=name,
+        creator_user_id=caller.user,
+        request=request,
+        request_hash=request_hash,
+        source=submission.source,
+        submission_hash=submission.content_hash,
+        created_at=timestamp(now),
+        content_hash="",
+    ).model_dump(exclude={"content_hash"})
+    with suppress(IntegrityError), service.database.writing() as session:
+        session.add(
+            PreparationRow(
+                id=name,
+                team=caller.team,
+                user=caller.user,
+                created_at=now,
+                idempotency_key=request.operation_id,
+                content_hash=request_hash,
+                project_id=request.project_id,
+                plan=plan | {"contentHash": canonical_hash(plan)},
+                submission=submission.wire(),
+            )
+        )
+    row = earlier()
+    assert row
+    return row
+
+
+def project_outline(
+    service: Service, team: str, expected: ExpectedConfiguration, batch: VersionedRef
+) -> Outline:
+    with service.database.reading() as session:
+        project = summary_of(find_project(session, team, expected.id, "configuration.id"))
+        if expected.expected_etag != project.etag:
+            raise stale("configuration.expectedEtag")
+        # The protocol does not say which of the two it means, and the etag already pins both.
+        if expected.expected_revision not in (project.revision, project.source_revision):
+            raise stale("configuration.expectedRevision")
+        setup = project.training_setup
+        train = [find_upload(session, team, batch, "batch")]
+        held_out = [
+            find_upload(session, team, ref, "trainingSetup.evaluationTasksetRef")
+            for ref in filter(None, [setup.evaluation_taskset_ref])
+        ]
+    if not (model := model_of(project, service.settings)):
+        message = "The project names no base model. Save one in its trainingSetup.baseModel."
+        raise RequestError("invalid_model", message, "configuration")
+    named = {
+        "id": expected.id,
+        "portableProjectId": project.portable_project_id,
+        "revision": project.source_revision,
+        "contentHash": project.etag,
+    }
+    harness = {"harnessRelease": setup.harness_release.wire()} if setup.harness_release else {}
+    return Outline(
+        team=team,
+        name=project.name,
+        idempotency_key=project.etag,
+        model=model,
+        recipe=recipe_of(project, model),
+        train=train,
+        held_out=held_out,
+        maximum_spend_usd=setup.preferred_maximum_spend_usd or 0,
+        selection=setup.managed_gpu_selection,
+        objective=setup.managed_gpu_placement_objective,
+        capabilities=(SFT, H100_ONLY) if setup.managed_gpu_requirement == "h100_hbm3" else (SFT,),
+        retention_days=setup.preferred_retention_days,
+        source={"modelProject": named} | harness,
+    )
+
+
+def start(
+    service: Service, caller: Caller, name: str, control: PreparationControl
+) -> PreparationRow:
+    with service.database.reading() as session:
+        row = _controlled(session, caller, name, control, "submitted")
+    if row.state == "submitted":
+        return row
+    if control.estimate_review:
+        raise unsupported("estimates", "estimateReview")
+    accepted = vet(service, caller.team, Submission.model_validate(row.submission))
+    with service.database.writing() as session:
+        row = _controlled(session, caller, name, control, "submitted", lock=True)
+        if row.state != "submitted":
+            content = accepted.submission.content_hash
+            job = made_before(session, JobRow, caller.team, row.id, content)
+            row.job_id = (job or enqueue(session, caller, accepted, time.time())).id
+            row.state, row.revision = "submitted", row.revision + 1
+    return row
+
+
+def cancel(
+    service: Service, caller: Caller, name: str, control: PreparationControl
+) -> PreparationRow:
+    with service.database.writing() as session:
+        row = _controlled(session, caller, name, control, "cancelled", lock=True)
+        if row.state != "cancelled":
+            row.state, row.revision = "cancelled", row.revision + 1
+    return row
+
+
+def preparation_view(row: PreparationRow) -> Preparation:
+    return Preparation.model_validate(
+        {"plan": row.plan, "revision": row.revision, "state": row.state, "jobId": row.job_id}
+    )
+
+
+def _controlled(
+    session: Session,
+    caller: Caller,
+    name: str,
+    control: PreparationControl,
+    goal: PreparationState,
+    *,
+    lock: bool = False,
+) -> PreparationRow:
+    """One that is already in the state `goal` passes, so that a request can be sent again."""
+    row = owned.find(session, PreparationRow, caller.team, name, lock=lock)
+    require_team(caller.team, control.team_id, "teamId")
+    if control.plan_hash != row.plan["contentHash"]:
+        message = "planHash is not this preparation's plan.contentHash. Read it again."
+        raise ConflictError("plan_hash_mismatch", message, "planHash")
+    if row.state not in ("prepared", goal):
+        fix = f"Cancel its job, {row.job_id}" if row.job_id else "Prepare a new one"
+        raise ConflictError(f"preparation_{row.state}", f"It is already {row.state}. {fix}.")
+    if row.state != goal and control.expected_revision != row.revision:
+        message = f"The preparation is at revision {row.revision}. Read it again."
+        raise ConflictError("stale_revision", message, "expectedRevision")
+    return row

@@ -1,0 +1,167 @@
+"""Model projects: saved configurations, each with a revision and an etag."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sqlalchemy import func, select
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from millpond_platform.contracts.canonical import canonical_hash
+from millpond_platform.contracts.project import (
+    AuthoredProject,
+    ProjectDetail,
+    ProjectResource,
+    ProjectSummary,
+    ProjectSync,
+    SaveRequest,
+)
+from millpond_platform.contracts.wire import timestamp
+from millpond_platform.errors import ConflictError, NotFoundError
+from millpond_platform.jobs.configuration import faults_of
+from millpond_platform.jobs.idempotency import key_reused
+from millpond_platform.jobs.service import Service
+from millpond_platform.store import owned
+from millpond_platform.store.keys import Caller
+from millpond_platform.store.tables import JobRow, ProjectRow, SaveRow, new_id
+
+_LATEST_JOBS = 100
+_AUTHORED = {str(field.alias) for field in AuthoredProject.model_fields.values()}
+
+
+def sync(service: Service, caller: Caller, request: ProjectSync, now: float) -> ProjectSummary:
+    """The author's copy replaces ours, unless ours is newer than the author knows."""
+    authored = _authored(request.wire())
+    with _writing(service) as session:
+        row = _by_portable_id(session, caller.team, request.portable_project_id)
+        stored = summary_of(row) if row else None
+        if stored and _authored(stored.wire()) == authored:
+            return stored
+        if request.expected_etag not in (None, stored and stored.etag):
+            raise stale("expectedEtag")
+        least = stored.source_revision + (request.expected_etag is None) if stored else 1
+        if request.source_revision < least:
+            raise stale("sourceRevision")
+        return _write(session, caller, row, authored, now)
+
+
+def save(service: Service, caller: Caller, request: SaveRequest, now: float) -> ProjectSummary:
+    request_hash = canonical_hash(request.wire())
+    with _writing(service) as session:
+        row = _by_portable_id(session, caller.team, request.project.id)
+        if done := session.get(SaveRow, (caller.team, request.operation_id)):
+            if done.request_hash != request_hash:
+                raise key_reused("operationId")
+            return ProjectSummary.model_validate(done.summary)
+        for fault in faults_of(session, service.settings, caller.team, request, row):
+            raise fault
+        authored = _authored(request.project.wire()) | {
+            "portableProjectId": request.project.id,
+            "sourceRevision": summary_of(row).source_revision + 1 if row else 1,
+            "sourceUpdatedAt": timestamp(now),
+        }
+        summary = _write(session, caller, row, authored, now)
+        session.add(
+            SaveRow(
+                team=caller.team,
+                operation_id=request.operation_id,
+                request_hash=request_hash,
+                summary=summary.wire(),
+            )
+        )
+        return summary
+
+
+def find_project(session: Session, team: str, name: str, field: str | None = None) -> ProjectRow:
+    """By our id, or by the author's."""
+    row = owned.first(session, ProjectRow, team, ProjectRow.id == name)
+    if row := row or owned.first(session, ProjectRow, team, ProjectRow.portable_id == name):
+        return row
+    raise NotFoundError.of("project", name, field)
+
+
+def list_projects(session: Session, team: str) -> list[ProjectSummary]:
+    query = select(ProjectRow).filter_by(team=team).order_by(ProjectRow.number)
+    return list(map(summary_of, session.scalars(query)))
+
+
+def detail_of(session: Session, row: ProjectRow) -> ProjectDetail:
+    project = summary_of(row)
+    setup = project.training_setup.wire()
+    named = [
+        ("taskset_release", "tasksetRelease", None),
+        ("harness_release", "harnessRelease", None),
+        ("dataset_release", "tasksetRef", "train"),
+        ("dataset_release", "evaluationTasksetRef", "evaluation"),
+    ]
+    resources = [
+        ProjectResource.model_validate(
+            {
+                "kind": kind,
+                "ref": {"id": setup[key]["id"], "contentHash": setup[key]["contentHash"]},
+                "role": role,
+                "updatedAt": project.updated_at,
+            }
+        )
+        for kind, key, role in named
+        if setup.get(key)
+    ]
+    its_jobs = (JobRow.team == row.team, JobRow.project_id.in_([row.id, row.portable_id]))
+    latest = select(JobRow.id).where(*its_jobs).order_by(JobRow.number.desc()).limit(_LATEST_JOBS)
+    return ProjectDetail(
+        project=project,
+        resources=resources,
+        job_count=session.execute(select(func.count()).where(*its_jobs)).scalar_one(),
+        latest_job_ids=list(session.scalars(latest)),
+    )
+
+
+def summary_of(row: ProjectRow) -> ProjectSummary:
+    return ProjectSummary.model_validate(row.summary)
+
+
+def stale(field: str) -> ConflictError:
+    message = f"The project has changed since this {field}. Read it again, and redo the request."
+    return ConflictError("stale_revision", message, field)
+
+
+@contextmanager
+def _writing(service: Service) -> Iterator[Session]:
+    try:
+        with service.database.writing() as session:
+            yield session
+    except IntegrityError:  # another request made it first
+        raise stale("request") from None
+
+
+def _by_portable_id(session: Session, team: str, name: str) -> ProjectRow | None:
+    return owned.first(session, ProjectRow, team, ProjectRow.portable_id == name, lock=True)
+
+
+def _authored(document: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in document.items() if key in _AUTHORED}
+
+
+def _write(
+    session: Session, caller: Caller, row: ProjectRow | None, authored: dict[str, Any], now: float
+) -> ProjectSummary:
+    if row is None:
+        row = ProjectRow(
+            id=new_id("project"),
+            team=caller.team,
+            user=caller.user,
+            created_at=now,
+            portable_id=authored["portableProjectId"],
+            summary={"revision": 0},
+        )
+        session.add(row)
+    content = authored | {
+        "id": row.id,
+        "teamId": row.team,
+        "revision": row.summary["revision"] + 1,
+        "createdAt": timestamp(row.created_at),
+        "updatedAt": timestamp(now),
+    }
+    row.summary = content | {"etag": canonical_hash(content)}
+    return summary_of(row)

@@ -1,0 +1,39 @@
+"""What every part of the service works with. It holds no state of its own."""
+
+from sqlalchemy.orm import Session
+
+from millpond_platform.errors import InputError, ServiceError
+from millpond_platform.jobs.sandbox import Sandbox
+from millpond_platform.pricing.offerings import Stock
+from millpond_platform.runs.folder import RunFolder
+from millpond_platform.settings import ServiceSettings
+from millpond_platform.storage import Storage
+from millpond_platform.store.database import Database
+from millpond_platform.store.lease import read_lease
+from millpond_platform.store.tables import JobRow
+
+
+class Service:
+    def __init__(self, settings: ServiceSettings) -> None:
+        self.settings = settings
+        try:
+            self._storage = Storage.at(settings.storage_location)
+        except (OSError, ValueError) as error:
+            message = f"MILLPOND_STORAGE cannot be used ({error}). Give a path, s3:// or gs://."
+            raise InputError(message) from None
+        self.database = Database(settings.database)
+        self.database.upgrade()
+        self.sandbox = Sandbox(settings.check_seconds, settings.check_memory_bytes)
+
+    def storage(self, team: str) -> Storage:
+        return self._storage.under(f"teams/{team}")
+
+    def run_folder(self, job: JobRow) -> RunFolder:
+        return RunFolder(self.storage(job.team).under(f"jobs/{job.id}").location)
+
+
+def read_stock(session: Session) -> Stock:
+    lease = read_lease(session)
+    if not lease or not lease.stock:
+        raise ServiceError("The service has not yet looked at its hardware. Try again in a moment.")
+    return Stock.model_validate(lease.stock)

@@ -1,0 +1,1 @@
+"""What hardware there is, and what using it costs."""

@@ -1,0 +1,1 @@
+"""The service's database, which is the truth about every job."""

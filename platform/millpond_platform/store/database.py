@@ -1,0 +1,89 @@
+"""Opens SQLite or PostgreSQL, brings its tables up to date, and hands out transactions."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url, text
+from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.orm import Session
+
+from millpond_platform.errors import InputError, ServiceError
+
+_MIGRATION_LOCK = 0x6D696C6C
+_BUSY_SECONDS = 30
+_CONNECTIONS = 20
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        self.engine = _engine(url)
+        self._reader = self.engine.execution_options(isolation_level="AUTOCOMMIT")
+
+    def reading(self) -> Session:
+        return Session(self._reader, autoflush=False)
+
+    @contextmanager
+    def writing(self) -> Iterator[Session]:
+        """One transaction. SQLite has one writer; under PostgreSQL, lock the rows that you read."""
+        with Session(self.engine, expire_on_commit=False) as session, session.begin():
+            if self.engine.name == "sqlite":
+                session.execute(text("BEGIN IMMEDIATE"))
+            yield session
+
+    def upgrade(self) -> None:
+        """Safe to call from several processes at once."""
+        try:
+            with self.writing() as session:
+                if self.engine.name == "postgresql":
+                    session.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
+                command.upgrade(migrations(session.connection()), "head")
+        except CommandError as error:
+            raise ServiceError(
+                f"The database {self.engine.url} is from a newer Millpond ({error}). Upgrade this."
+            ) from None
+        except DBAPIError as error:
+            cause = " ".join(str(error.orig).split())
+            raise ServiceError(
+                f"Cannot use the database {self.engine.url} ({cause}). Put that right, or change "
+                "MILLPOND_DATABASE_URL."
+            ) from None
+
+
+def migrations(connection: Connection) -> Config:
+    config = Config(attributes={"connection": connection})
+    folder = str(Path(__file__).with_name("migrations"))
+    config.set_main_option("script_location", folder.replace("%", "%%"))
+    return config
+
+
+def _engine(address: str) -> Engine:
+    try:
+        url = make_url(address)
+    except (ArgumentError, ValueError):
+        url = URL.create("unreadable")
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        url = url.set(drivername="postgresql+psycopg")
+        return create_engine(url, pool_size=_CONNECTIONS, pool_pre_ping=True, hide_parameters=True)
+    if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
+        raise InputError(
+            "MILLPOND_DATABASE_URL names no database that Millpond can use. Write it as "
+            "sqlite:////path/to/file.db or postgresql://user:password@host/name."
+        )
+    try:
+        Path(str(url.database)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise ServiceError(f"Cannot make the database's folder: {error}. Change it.") from None
+    options = {"timeout": _BUSY_SECONDS}
+    engine = create_engine(url, pool_size=_CONNECTIONS, connect_args=options, hide_parameters=True)
+    event.listen(engine, "connect", _tune_sqlite)
+    return engine
+
+
+def _tune_sqlite(connection: Any, _: Any) -> None:
+    connection.execute("PRAGMA journal_mode=WAL")  # so that reads never wait for a write
+    connection.execute("PRAGMA foreign_keys=ON")

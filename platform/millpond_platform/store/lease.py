@@ -1,0 +1,68 @@
+"""Lets one reconciler write at a time. One that was frozen and replaced cannot write again."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from millpond_platform.store.database import Database
+from millpond_platform.store.tables import Json, LeaseRow
+
+SECONDS = 15
+_NAME = "reconciler"
+
+
+class LeaseLostError(Exception):
+    pass
+
+
+class Lease:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._holder = secrets.token_hex(8)
+        self._published: Json | None = None
+
+    def take(self, now: float) -> bool:
+        """Or keeps it. It is written to only when a third of it has gone."""
+        with self._database.reading() as session:
+            seen = read_lease(session)
+        if seen and seen.holder == self._holder and seen.expires_at - now > SECONDS * 2 / 3:
+            return True
+        with suppress(IntegrityError), self._database.writing() as session:
+            row = session.get(LeaseRow, _NAME, with_for_update=True)
+            if row is None:
+                session.add(LeaseRow(name=_NAME, holder=self._holder, expires_at=now + SECONDS))
+                session.flush()
+            elif row.holder == self._holder or row.expires_at <= now:
+                if row.holder != self._holder:
+                    row.holder, row.stock, self._published = self._holder, None, None
+                row.expires_at = now + SECONDS
+            else:
+                return False
+            return True
+        return False
+
+    @contextmanager
+    def writing(self) -> Iterator[Session]:
+        with self._database.writing() as session:
+            row = session.get(LeaseRow, _NAME, with_for_update=True)
+            if row is None or row.holder != self._holder:
+                raise LeaseLostError
+            yield session
+
+    def publish(self, stock: Json) -> None:
+        """For the replicas, which never ask Ray."""
+        if stock != self._published:
+            with self.writing() as session:
+                session.get_one(LeaseRow, _NAME).stock = stock
+            self._published = stock
+
+    def release(self) -> None:
+        with suppress(LeaseLostError), self.writing() as session:
+            session.get_one(LeaseRow, _NAME).expires_at = 0
+
+
+def read_lease(session: Session) -> LeaseRow | None:
+    return session.get(LeaseRow, _NAME)

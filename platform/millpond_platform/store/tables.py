@@ -1,0 +1,253 @@
+"""The tables. Times are seconds since 1970, and money is whole microdollars."""
+
+import json
+import secrets
+from typing import Annotated, Any
+
+from sqlalchemy import (
+    BigInteger,
+    Dialect,
+    Double,
+    ForeignKey,
+    Index,
+    MetaData,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+)
+from sqlalchemy.orm import DeclarativeBase, Mapped, MappedAsDataclass, mapped_column
+
+Json = dict[str, Any]
+_Key = Annotated[str, mapped_column(primary_key=True)]
+_JobKey = Annotated[str, mapped_column(ForeignKey("jobs.id"), primary_key=True)]
+_Big = Annotated[int, mapped_column(BigInteger)]
+
+
+class _PortableText(TypeDecorator[str]):
+    """PostgreSQL can neither store nor look up a NUL."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace("\0", "\ufffd")
+
+
+class _JsonText(TypeDecorator[Json]):
+    """As ASCII text, which every database gives back exactly; hashes depend on that."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Json | None, dialect: Dialect) -> str | None:
+        return None if value is None else json.dumps(value, allow_nan=False)
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> Json | None:
+        return None if value is None else json.loads(value)
+
+
+class Table(MappedAsDataclass, DeclarativeBase, kw_only=True, eq=False, repr=False):
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+        }
+    )
+    type_annotation_map = {str: _PortableText, float: Double, Json: _JsonText}  # noqa: RUF012
+
+
+class Owned(Table):
+    """Something of a team's. `number` gives the order in which they were made."""
+
+    __abstract__ = True
+
+    number: Mapped[int] = mapped_column(primary_key=True, init=False, sort_order=-1)
+    id: Mapped[str] = mapped_column(unique=True, sort_order=-1)
+    team: Mapped[str] = mapped_column(sort_order=-1)
+    user: Mapped[str] = mapped_column("user_id", sort_order=-1)
+    created_at: Mapped[float] = mapped_column(sort_order=-1)
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}-{secrets.token_hex(8)}"
+
+
+class KeyRow(Owned):
+    __tablename__ = "keys"
+
+    secret_hash: Mapped[str] = mapped_column(unique=True)
+    is_operator: Mapped[bool]
+    revoked_at: Mapped[float | None] = mapped_column(default=None)
+
+
+class FileRow(Owned):
+    __tablename__ = "files"
+    __table_args__ = (Index(None, "team", "number"),)
+
+    filename: Mapped[str]
+    purpose: Mapped[str]
+    size: Mapped[_Big]
+    sha256: Mapped[str]
+
+
+class BundleRow(Owned):
+    __tablename__ = "bundles"
+    __table_args__ = (UniqueConstraint("team", "idempotency_key"), Index(None, "manifest_hash"))
+
+    idempotency_key: Mapped[str]
+    content_hash: Mapped[str]
+    manifest_hash: Mapped[str]
+    size: Mapped[_Big]
+    contents: Mapped[Json]
+
+
+class ProjectRow(Owned):
+    __tablename__ = "projects"
+    __table_args__ = (UniqueConstraint("team", "portable_id"),)
+
+    portable_id: Mapped[str]
+    summary: Mapped[Json]
+
+
+class SaveRow(Table):
+    """What a project's save answered, so that the same operation gets the same answer."""
+
+    __tablename__ = "saves"
+
+    team: Mapped[_Key]
+    operation_id: Mapped[_Key]
+    request_hash: Mapped[str]
+    summary: Mapped[Json]
+
+
+class PreparationRow(Owned):
+    __tablename__ = "preparations"
+    __table_args__ = (UniqueConstraint("team", "idempotency_key"),)
+
+    idempotency_key: Mapped[str]
+    content_hash: Mapped[str]  # the request's
+    project_id: Mapped[str | None]
+    plan: Mapped[Json]
+    submission: Mapped[Json]
+    state: Mapped[str] = mapped_column(default="prepared")
+    revision: Mapped[int] = mapped_column(default=1)
+    job_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id"), default=None)
+
+
+class PlanRow(Table):
+    """A cache: the outcome of checking some data under some recipe."""
+
+    __tablename__ = "plans"
+
+    team: Mapped[_Key]
+    input_hash: Mapped[_Key]
+    planned: Mapped[Json]
+    created_at: Mapped[float]
+
+
+class JobRow(Owned):
+    __tablename__ = "jobs"
+    __table_args__ = (
+        UniqueConstraint("team", "idempotency_key"),
+        Index(None, "team", "number"),
+        Index(None, "team", "project_id", "number"),
+        Index(None, "team", "user_id", "admitted_at"),
+        Index(None, "state"),
+    )
+
+    name: Mapped[str]
+    idempotency_key: Mapped[str]
+    content_hash: Mapped[str]  # the submission's
+    project_id: Mapped[str]
+    portable_project_id: Mapped[str]
+    project_revision: Mapped[_Big]
+    offering_id: Mapped[str]
+    gpu_count: Mapped[int]
+    steps_planned: Mapped[int]
+    seconds_allowed: Mapped[float]
+    state: Mapped[str]
+    phase: Mapped[str]
+    updated_at: Mapped[float]
+    version: Mapped[int] = mapped_column(default=1)
+    queue_position: Mapped[int | None] = mapped_column(default=None)
+    steps_done: Mapped[int] = mapped_column(default=0)
+    event_count: Mapped[int] = mapped_column(default=0)
+    log_count: Mapped[int] = mapped_column(default=0)
+    admitted_at: Mapped[float | None] = mapped_column(default=None)
+    hourly_rate: Mapped[_Big] = mapped_column(default=0)
+    spent: Mapped[_Big] = mapped_column(default=0)
+    completed_at: Mapped[float | None] = mapped_column(default=None)
+    terminal_reason: Mapped[str | None] = mapped_column(default=None)
+
+
+class JobDocumentsRow(Table):
+    """Apart from the job, whose row is read and written all the time."""
+
+    __tablename__ = "job_documents"
+
+    job_id: Mapped[_JobKey]
+    submission: Mapped[Json]
+    planned: Mapped[Json]
+    receipt: Mapped[Json | None] = mapped_column(default=None)
+
+
+class AttemptRow(Table):
+    """One Ray job, and one line of the ledger: it is billed from its start to its heartbeat."""
+
+    __tablename__ = "attempts"
+
+    job_id: Mapped[_JobKey]
+    number: Mapped[int] = mapped_column(primary_key=True)
+    ray_session: Mapped[str]
+    started_at: Mapped[float]
+    heartbeat_at: Mapped[float]
+    was_seen: Mapped[bool] = mapped_column(default=False)  # by Ray
+    step: Mapped[int] = mapped_column(default=0)
+    event_files_read: Mapped[int] = mapped_column(default=0)
+    outcome: Mapped[str | None] = mapped_column(default=None)  # an error's code, or "succeeded"
+    message: Mapped[str | None] = mapped_column(default=None)
+    is_clean: Mapped[bool] = mapped_column(default=False)
+
+
+class EventRow(Table):
+    __tablename__ = "events"
+
+    job_id: Mapped[_JobKey]
+    sequence: Mapped[int] = mapped_column(primary_key=True)
+    type: Mapped[str]
+    phase: Mapped[str]
+    message: Mapped[str | None]
+    data: Mapped[Json]
+    created_at: Mapped[float]
+
+
+class LogRow(Table):
+    __tablename__ = "logs"
+
+    job_id: Mapped[_JobKey]
+    sequence: Mapped[int] = mapped_column(primary_key=True)
+    level: Mapped[str]
+    message: Mapped[str]
+    created_at: Mapped[float]
+
+
+class OutputRow(Table):
+    __tablename__ = "outputs"
+
+    job_id: Mapped[_JobKey]
+    position: Mapped[int] = mapped_column(primary_key=True)
+    path: Mapped[str]  # in the run folder
+    output: Mapped[Json]
+
+
+class LeaseRow(Table):
+    """The one reconciler that may write, and what it last saw of the cluster."""
+
+    __tablename__ = "leases"
+
+    name: Mapped[_Key]
+    holder: Mapped[str]
+    expires_at: Mapped[float]
+    stock: Mapped[Json | None] = mapped_column(default=None)

@@ -1,0 +1,1 @@
+"""The service on Ray Serve: the HTTP application, and the reconciler that runs the jobs."""

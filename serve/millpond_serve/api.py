@@ -1,0 +1,72 @@
+"""The HTTP application. It knows nothing of Ray."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi_offline import FastAPIOffline
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from millpond_platform.contracts.files import OpenAiError
+from millpond_platform.contracts.job import ApiError
+from millpond_platform.contracts.wire import refusal_of
+from millpond_platform.errors import RequestError
+from millpond_platform.jobs.service import Service
+from millpond_serve.gate import DOCS_ASSETS, Gate
+from millpond_serve.refusals import error_response
+from millpond_serve.routes import files, jobs, operations, own, preparations, projects, training
+from millpond_serve.routing import BODY_MODELS, SlowLane
+
+
+def build_api(service: Service) -> FastAPI:
+    api = FastAPIOffline(
+        title="Millpond",
+        version=version("millpond"),
+        summary="LoRA fine-tuning, by the OpenPond training protocol.",
+        redoc_url=None,
+        static_url=DOCS_ASSETS,
+        swagger_ui_parameters={"validatorUrl": None},
+        separate_input_output_schemas=False,
+        redirect_slashes=False,
+    )
+    api.state.service, api.state.slow_lane = service, SlowLane()
+    for subject in (jobs, training, preparations, projects, files, own, operations):
+        error = OpenAiError if subject is files else ApiError
+        api.include_router(subject.router, responses={"default": {"model": error}})
+    api.add_middleware(Gate, service=service)
+    api.exception_handler(RequestValidationError)(_refuse_parameter)
+    api.exception_handler(HTTPException)(_refuse_route)
+    _complete_openapi(api.openapi())
+    return api
+
+
+async def _refuse_parameter(request: Request, raised: RequestValidationError) -> Response:
+    fault = raised.errors()[0]
+    name = str(fault["loc"][-1])
+    refusal = refusal_of(fault | {"loc": (name,)}, {name: None}, "", "invalid_request")
+    return error_response(request.scope["path"], refusal)
+
+
+async def _refuse_route(request: Request, raised: HTTPException) -> Response:
+    if raised.status_code == 400:
+        error = RequestError("invalid_form", f"The form cannot be read: {raised.detail}")
+    else:
+        code = "method_not_allowed" if raised.status_code == 405 else "route_not_found"
+        route = f"{request.method} {request.scope['path']:.200}"
+        error = RequestError(code, f"There is no route {route}. /docs lists them.")
+    response = error_response(request.scope["path"], error)
+    response.headers.update(raised.headers or {})
+    return response
+
+
+def _complete_openapi(document: dict[str, Any]) -> None:
+    """Adds what FastAPI cannot see: the bodies that routes parse, and the gate's key."""
+    bodies = [(model, "validation") for model in dict.fromkeys(BODY_MODELS)]
+    _, schemas = models_json_schema(bodies, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
+    document["components"]["schemas"] |= schemas["$defs"]
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{"key": []}]
+    document["paths"]["/healthz"]["get"]["security"] = []

@@ -1,0 +1,88 @@
+"""The Ray head that `millpond serve` starts for itself: on loopback, and gone afterwards."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from millpond_platform.errors import ServiceError
+from millpond_train import local
+
+_SECONDS_TO_START = 120
+_STARTED = "Ray runtime started"
+_PORTS = ("port", "dashboard-port", "dashboard-agent-listen-port", "ray-client-server-port")
+_SERVICE_CHORES = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+}
+
+
+@dataclass(frozen=True)
+class Head:
+    address: str
+    dashboard: str
+    process: subprocess.Popen[bytes]
+
+
+@contextmanager
+def private_head(token_file: Path) -> Iterator[Head]:
+    """Ray must not have been imported yet: it reads its settings only then."""
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ.update(local.closed_environment())
+    token_file.touch(0o600)
+    token_file.write_text(os.environ["RAY_AUTH_TOKEN"])
+    ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
+    with local.swept_folder() as (folder, list_processes):
+        command = [
+            *(sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--head", "--block"),
+            *(f"--{name}={port}" for name, port in ports.items()),
+            *("--min-worker-port=0", "--max-worker-port=0", f"--temp-dir={folder}"),
+            f"--object-store-memory={local.OBJECT_STORE_BYTES}",
+        ]
+        environment = local.FEWER_CHORES | _SERVICE_CHORES | dict(os.environ)
+        environment |= local.make_quiet_home(Path(folder))
+        environment |= {"HF_HOME": str(constants.HF_HOME), "PYTHONUNBUFFERED": "1"}
+        log = Path(folder, "start.log")
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                command,
+                env=environment,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # Ctrl-C is for us, so that jobs can be saved first
+            )
+        try:
+            list_processes()
+            _wait_until_started(process, log)
+            list_processes()
+            dashboard = f"http://127.0.0.1:{ports['dashboard-port']}"
+            yield Head(f"127.0.0.1:{ports['port']}", dashboard, process)
+        finally:
+            list_processes()
+            token_file.unlink(missing_ok=True)
+    process.wait()
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        listeners = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+def _wait_until_started(process: subprocess.Popen[bytes], log: Path) -> None:
+    deadline = time.monotonic() + _SECONDS_TO_START
+    while _STARTED not in (output := log.read_text(errors="replace")):
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise ServiceError(f"Ray did not start. The end of what it said:\n{output[-2000:]}")
+        time.sleep(0.1)

@@ -1,0 +1,165 @@
+"""`millpond serve`: brings the service up, keeps it up until a signal comes, and takes it down."""
+
+import logging
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+from filelock import FileLock, Timeout
+
+from millpond_platform.errors import InputError, ServiceError
+from millpond_platform.jobs.service import Service
+from millpond_platform.observer import Observer
+from millpond_platform.settings import ServiceSettings
+from millpond_serve.head import Head, private_head
+from millpond_train.process import Signals
+
+_SECONDS_TO_BE_READY = 120
+
+
+class Listening(NamedTuple):
+    url: str
+    dashboard: str | None  # of a Ray that the service has started
+    token_file: Path
+
+
+def serve_until_signalled(
+    service: Service,
+    host: str,
+    port: int,
+    ray_address: str | None,
+    observer: Observer,
+    on_ready: Callable[[Listening], None],
+) -> None:
+    settings = service.settings
+    _check_can_start(settings, host, port)
+    token_file = settings.home / "ray-token"
+    url = str(
+        httpx.URL(
+            scheme="http", host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port=port
+        )
+    )
+    with ExitStack() as stack:
+        stack.enter_context(_only_service(settings.home))
+        signals = stack.enter_context(Signals())
+        observer.status("Starting Ray" if ray_address is None else "Joining Ray")
+        head = stack.enter_context(private_head(token_file)) if ray_address is None else None
+        if signals.count:
+            return
+        observer.status("Starting the service")
+        stack.enter_context(_deployed(settings, host, port, head, ray_address, signals, observer))
+        _wait_until_ready(url, signals)
+        if not signals.count:
+            on_ready(Listening(url, head.dashboard if head else None, token_file))
+        while not signals.count:
+            if head and head.process.poll() is not None:
+                raise ServiceError("Ray has ended. Start the service again: its jobs will go on.")
+            time.sleep(0.2)
+        observer.status("Stopping")
+
+
+@contextmanager
+def _deployed(
+    settings: ServiceSettings,
+    host: str,
+    port: int,
+    head: Head | None,
+    ray_address: str | None,
+    signals: Signals,
+    observer: Observer,
+) -> Iterator[None]:
+    import ray
+    from ray import serve
+
+    from millpond_serve.app import NAME, application
+
+    # Our own Ray has a home of its own, and what it runs needs the user's.
+    environment = {"HOME": str(Path.home())} if head else {}
+    try:
+        ray.init(
+            head.address if head else ray_address,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            runtime_env={"env_vars": environment},
+        )
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise InputError(
+            f"Cannot join Ray at {ray_address} ({str(error).splitlines()[0]}). On the head node, "
+            "give --ray-address auto or HOST:PORT, with RAY_AUTH_TOKEN set."
+        ) from None
+    signals.install()  # Ray has put its own handler on SIGTERM
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    try:
+        serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
+        serve.run(application(settings, environment), name=NAME)
+        signals.install()
+        yield
+    finally:
+        if head is None or head.process.poll() is None:
+            serve.delete(NAME)
+            if head:
+                _save_running_jobs(head, signals, observer)
+        ray.shutdown()
+
+
+def _save_running_jobs(head: Head, signals: Signals, observer: Observer) -> None:
+    from ray.job_submission import JobSubmissionClient
+
+    from millpond_serve.cluster import SECONDS_TO_END
+
+    client = JobSubmissionClient(head.dashboard)
+
+    def running() -> list[str]:
+        jobs = client.list_jobs()
+        return [
+            job.submission_id for job in jobs if job.submission_id and not job.status.is_terminal()
+        ]
+
+    if names := running():
+        observer.note("Saving the running jobs for the next start. Ctrl-C again stops at once.")
+    for name in names:
+        client.stop_job(name)
+    deadline = time.monotonic() + SECONDS_TO_END
+    while running() and signals.count < 2 and time.monotonic() < deadline:
+        time.sleep(0.5)
+
+
+def _check_can_start(settings: ServiceSettings, host: str, port: int) -> None:
+    for name, folder in settings.local_models.items():
+        if not (folder / "config.json").exists():
+            raise InputError(f"The local model {name} has no {folder}/config.json. Check the path.")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        message = f"Cannot listen on {host}, port {port}: {cause}. Change --host or --port."
+        raise InputError(message) from None
+
+
+@contextmanager
+def _only_service(home: Path) -> Iterator[None]:
+    try:
+        with FileLock(home / "serve.lock", blocking=False):
+            yield
+    except Timeout:
+        message = f"Another service is using {home}. Stop it, or set another MILLPOND_HOME."
+        raise InputError(message) from None
+
+
+def _wait_until_ready(url: str, signals: Signals) -> None:
+    deadline = time.monotonic() + _SECONDS_TO_BE_READY
+    while not signals.count:
+        with suppress(httpx.TransportError):
+            if httpx.get(f"{url}/healthz", trust_env=False).is_success:
+                return
+        if time.monotonic() > deadline:
+            raise ServiceError(
+                f"{url}/healthz did not answer in {_SECONDS_TO_BE_READY} seconds. If the cluster "
+                "already runs Ray Serve, give --port the port that it listens on."
+            )
+        time.sleep(0.2)

@@ -1,0 +1,64 @@
+"""Looks at every unfinished job, over and over, for as long as it holds the lease."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from sqlalchemy import select, update
+
+from millpond_platform.contracts.job import State
+from millpond_platform.jobs.queue import UNFINISHED, Queue, read_queue
+from millpond_platform.jobs.service import Service
+from millpond_platform.store.journal import StaleJobError
+from millpond_platform.store.lease import Lease, LeaseLostError
+from millpond_platform.store.tables import JobRow
+from millpond_serve.steward import Cluster, Steward
+
+_log = logging.getLogger("ray.serve")
+
+
+class Reconciler:
+    def __init__(
+        self, service: Service, cluster: Cluster, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._service, self._cluster, self._clock = service, cluster, clock
+        self.lease = Lease(service.database)
+
+    def tick(self) -> None:
+        with suppress(LeaseLostError):
+            if self.lease.take(self._clock()):
+                self._reconcile_all()
+
+    def _reconcile_all(self) -> None:
+        stock = self._cluster.stock()
+        self.lease.publish(stock.model_dump(mode="json"))
+        with self._service.database.reading() as session:
+            query = select(JobRow).where(JobRow.state.in_(UNFINISHED)).order_by(JobRow.number)
+            jobs = list(session.scalars(query))
+            queue = read_queue(session)
+        self._renumber(jobs, queue)
+        turns = {ticket.id for ticket in queue.startable(stock.gpus)}
+        for job in jobs:
+            offering = stock.find(job.offering_id)
+            if job.state == State.QUEUED and offering and job.id not in turns:
+                continue
+            try:
+                with suppress(StaleJobError):
+                    steward = Steward(self._service, self._cluster, self.lease, self._clock, job)
+                    steward.advance(offering, has_turn=job.id in turns)
+            except LeaseLostError:
+                raise
+            except Exception:  # one job's trouble must not hold up the others
+                _log.exception("Could not advance %s. It will be tried again.", job.id)
+
+    def _renumber(self, jobs: Sequence[JobRow], queue: Queue) -> None:
+        shown = {job.id: job.queue_position for job in jobs}
+        moved = [
+            {"number": ticket.number, "queue_position": position}
+            for position, ticket in enumerate(queue.order, 1)
+            if shown.get(ticket.id) != position
+        ]
+        if moved:
+            with self.lease.writing() as session:
+                session.execute(update(JobRow), moved)

@@ -1,0 +1,96 @@
+"""/v1/training/jobs"""
+
+import time
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from starlette.responses import Response
+
+from millpond_platform.contracts.job import (
+    EventPage,
+    Job,
+    JobControl,
+    JobPage,
+    LogPage,
+    Outputs,
+    State,
+)
+from millpond_platform.contracts.submission import Submission
+from millpond_platform.jobs import admission, control, views
+from millpond_platform.store import owned
+from millpond_platform.store.tables import JobRow
+from millpond_serve.routing import Call, Calling, reply, takes
+
+router = APIRouter(prefix="/v1/training/jobs", tags=["Jobs"])
+
+PageSize = Annotated[int, Query(ge=1, le=1_000)]
+_After = Annotated[int, Query(ge=0, lt=2**31, description="The first sequence number to give.")]
+_Most = Annotated[int | None, Query(ge=1, le=1_000, description="Without it, all of them.")]
+DEFAULT_PAGE = 50
+
+
+@router.post("", **takes(Submission, Job))
+async def create_job(call: Calling) -> Response:
+    """Checks the data, and queues the job. The same key and content give the same job."""
+    job = await call.slowly(admission.submit, call.caller, await call.body(Submission))
+    return reply(views.job_view(job, time.time()))
+
+
+@router.get("", response_model=JobPage)
+def list_jobs(
+    call: Calling,
+    project: Annotated[str | None, Query(alias="modelProjectId")] = None,
+    cursor: str | None = None,
+    limit: PageSize = DEFAULT_PAGE,
+) -> Response:
+    """Newest first."""
+    filters = owned.matching({JobRow.project_id: project})
+    paging, now = owned.Paging(limit, cursor, "cursor"), time.time()
+    with call.service.database.reading() as session:
+        rows, after = owned.page(session, JobRow, call.team, paging, *filters)
+    return reply(JobPage(jobs=[views.job_view(row, now) for row in rows], next_cursor=after))
+
+
+@router.get("/{job_id}", response_model=Job)
+def get_job(call: Calling, job_id: str) -> Response:
+    with call.service.database.reading() as session:
+        return reply(views.job_view(owned.find(session, JobRow, call.team, job_id), time.time()))
+
+
+@router.post("/{job_id}/cancel", **takes(JobControl, Job))
+async def cancel_job(call: Calling, job_id: str) -> Response:
+    """A running job saves a checkpoint first."""
+    return await _ask(call, job_id, State.CANCELLING)
+
+
+@router.post("/{job_id}/stop-after-group", **takes(JobControl, Job))
+async def stop_after_group(call: Calling, job_id: str) -> Response:
+    """Ends the step, evaluates, publishes the adapter and succeeds."""
+    return await _ask(call, job_id, State.STOPPING)
+
+
+@router.get("/{job_id}/events", response_model=EventPage)
+def list_events(call: Calling, job_id: str, after: _After = 0, limit: _Most = None) -> Response:
+    with call.service.database.reading() as session:
+        job = owned.find(session, JobRow, call.team, job_id)
+        return reply(views.event_page(session, job, after, limit))
+
+
+@router.get("/{job_id}/logs", response_model=LogPage)
+def list_logs(call: Calling, job_id: str, after: _After = 0, limit: _Most = None) -> Response:
+    with call.service.database.reading() as session:
+        job = owned.find(session, JobRow, call.team, job_id)
+        return reply(views.log_page(session, job, after, limit))
+
+
+@router.get("/{job_id}/outputs", response_model=Outputs)
+def list_outputs(call: Calling, job_id: str) -> Response:
+    """They come, with the receipt, when the job ends."""
+    with call.service.database.reading() as session:
+        return reply(views.outputs_view(session, owned.find(session, JobRow, call.team, job_id)))
+
+
+async def _ask(call: Call, job_id: str, wish: State) -> Response:
+    version = (await call.body(JobControl)).expected_version
+    job = await call.quickly(control.ask, call.caller, job_id, wish, version)
+    return reply(views.job_view(job, time.time()))

@@ -1,0 +1,66 @@
+"""/v1/millpond: what the protocol has no route or no field for."""
+
+import time
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from millpond_platform.contracts.canonical import canonical_json
+from millpond_platform.contracts.draft import Draft
+from millpond_platform.contracts.job import JobDetail, NamedJob, NamedJobPage
+from millpond_platform.contracts.submission import Submission
+from millpond_platform.errors import NotFoundError
+from millpond_platform.jobs import drafting, views
+from millpond_platform.jobs.outputs import RECEIPT_PATH
+from millpond_platform.store import owned
+from millpond_platform.store.tables import JobDocumentsRow, JobRow
+from millpond_serve.downloads import BYTES, download
+from millpond_serve.routes.jobs import DEFAULT_PAGE, PageSize
+from millpond_serve.routing import Calling, reply, takes
+
+router = APIRouter(prefix="/v1/millpond", tags=["Millpond's own"])
+
+
+@router.post("/submissions", **takes(Draft, Submission))
+async def build_submission(call: Calling) -> Response:
+    """Checks uploads, and gives a submission that POST /v1/training/jobs takes as it is."""
+    return reply(await call.slowly(drafting.draft_submission, call.team, await call.body(Draft)))
+
+
+@router.get("/jobs", response_model=NamedJobPage)
+def list_named_jobs(
+    call: Calling, cursor: str | None = None, limit: PageSize = DEFAULT_PAGE
+) -> Response:
+    """Jobs with their names and owners, newest first."""
+    with call.service.database.reading() as session:
+        rows, after = owned.page(session, JobRow, call.team, owned.Paging(limit, cursor, "cursor"))
+    return reply(NamedJobPage(jobs=list(map(_named, rows)), next_cursor=after))
+
+
+@router.get("/jobs/{job_id}", response_model=JobDetail)
+def get_job_detail(call: Calling, job_id: str) -> Response:
+    """A job with its name, its owner and the submission that made it."""
+    with call.service.database.reading() as session:
+        job = owned.find(session, JobRow, call.team, job_id)
+        submission = session.get_one(JobDocumentsRow, job.id).submission
+    return reply(JobDetail(**dict(_named(job)), submission=submission))
+
+
+@router.get("/jobs/{job_id}/outputs/{name}", **BYTES)
+def download_output(call: Calling, job_id: str, name: str) -> Response:
+    """What an output's `artifactRef` names. The bytes hash to its `contentHash`."""
+    with call.service.database.reading() as session:
+        job = owned.find(session, JobRow, call.team, job_id)
+        rows = views.output_rows(session, job)
+        documents = session.get_one(JobDocumentsRow, job.id)
+    row = next((row for row in rows if row.output["artifactRef"].endswith(f"/{name}")), None)
+    if row is None:
+        raise NotFoundError.of("output", f"{job_id}:{name}")
+    if row.path == RECEIPT_PATH:
+        return Response(canonical_json(documents.receipt), media_type="application/octet-stream")
+    filename = row.output["metadata"]["filename"]
+    return download(call.service.run_folder(job).storage, row.path, filename)
+
+
+def _named(job: JobRow) -> NamedJob:
+    return NamedJob(name=job.name, user_id=job.user, job=views.job_view(job, time.time()))

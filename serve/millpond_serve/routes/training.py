@@ -1,0 +1,56 @@
+"""/v1/training, but for its jobs and preparations."""
+
+import tempfile
+import time
+from pathlib import Path
+
+import anyio
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from millpond_platform.contracts.bundle import ArtifactUpload, StagedArtifact
+from millpond_platform.contracts.compute import Capabilities, Catalog
+from millpond_platform.jobs import staging
+from millpond_platform.jobs.capabilities import capabilities, unsupported
+from millpond_platform.jobs.queue import read_queue
+from millpond_platform.jobs.service import read_stock
+from millpond_platform.pricing.offerings import catalog
+from millpond_platform.store import owned
+from millpond_platform.store.tables import JobRow
+from millpond_serve.routing import Calling, reply, takes
+
+router = APIRouter(prefix="/v1/training", tags=["Training"])
+
+
+@router.get("/capabilities", response_model=Capabilities)
+def get_capabilities() -> Response:
+    return reply(capabilities(time.time()))
+
+
+@router.get("/gpu-catalog", response_model=Catalog)
+def get_gpu_catalog(call: Calling) -> Response:
+    with call.service.database.reading() as session:
+        return reply(catalog(read_stock(session), read_queue(session).gpus_in_use, time.time()))
+
+
+@router.post("/artifacts", **takes(ArtifactUpload, StagedArtifact))
+async def stage_artifact(call: Calling) -> Response:
+    """Verifies a training bundle and keeps it. It starts nothing."""
+    with tempfile.TemporaryDirectory() as scratch:
+        body = Path(scratch, "body")
+        async with await anyio.open_file(body, "wb") as file:
+            async for piece in call.request.stream():
+                await file.write(piece)
+        return reply(await call.slowly(staging.stage, call.caller, body))
+
+
+@router.post("/estimates", include_in_schema=False)
+def refuse_estimate() -> None:
+    raise unsupported("estimates")
+
+
+@router.post("/jobs/{job_id}/recover", include_in_schema=False)
+def refuse_recovery(call: Calling, job_id: str) -> None:
+    with call.service.database.reading() as session:
+        owned.find(session, JobRow, call.team, job_id)
+    raise unsupported("checkpoint recovery")

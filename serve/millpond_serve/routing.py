@@ -1,0 +1,82 @@
+"""What the routes share: who is calling, the parsed body, and a place for slow work."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any, TypeVar
+
+from anyio import CapacityLimiter, to_thread
+from fastapi import Depends, Request
+from pydantic import BaseModel
+from starlette.responses import Response
+
+from millpond_platform.contracts.strict_json import parse_json
+from millpond_platform.contracts.wire import parse
+from millpond_platform.errors import RequestError
+from millpond_platform.jobs.service import Service
+from millpond_platform.store.keys import Caller
+from millpond_serve.refusals import json_response
+
+_T = TypeVar("_T")
+_Model = TypeVar("_Model", bound=BaseModel)
+
+BODY_MODELS: list[type[BaseModel]] = []
+_MOST_SLOW_CALLS_A_TEAM = 64
+
+
+class SlowLane:
+    """Threads of its own for work that may wait minutes, so that reads never wait behind it."""
+
+    def __init__(self) -> None:
+        self._threads = CapacityLimiter(1_000)
+        self._calls: Counter[str] = Counter()
+
+    async def run(self, team: str, work: Callable[[], _T]) -> _T:
+        if self._calls[team] >= _MOST_SLOW_CALLS_A_TEAM:
+            message = f"Your team has {self._calls[team]} requests at work. Wait for one to end."
+            raise RequestError("too_many_requests", message)
+        self._calls[team] += 1
+        try:
+            return await to_thread.run_sync(work, limiter=self._threads)
+        finally:
+            self._calls[team] -= 1
+
+
+class Call:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.service: Service = request.app.state.service
+        self.caller: Caller = request.scope["caller"]
+        self.team = self.caller.team
+
+    async def body(self, model: type[_Model]) -> _Model:
+        """Parsed in a thread, since validating an envelope means hashing it."""
+        content = await self.request.body()
+        return await to_thread.run_sync(lambda: parse(model, parse_json(content)))
+
+    async def quickly(self, work: Callable[..., _T], *arguments: Any) -> _T:
+        """Calls `work(service, *arguments)` in a thread."""
+        return await to_thread.run_sync(work, self.service, *arguments)
+
+    async def slowly(self, work: Callable[..., _T], *arguments: Any) -> _T:
+        lane: SlowLane = self.request.app.state.slow_lane
+        return await lane.run(self.team, partial(work, self.service, *arguments))
+
+
+async def _call(request: Request) -> Call:
+    return Call(request)
+
+
+Calling = Annotated[Call, Depends(_call)]
+
+
+def takes(body: type[BaseModel], gives: type[BaseModel]) -> dict[str, Any]:
+    """Tells OpenAPI of a body that the route reads for itself."""
+    BODY_MODELS.append(body)
+    schema = {"$ref": f"#/components/schemas/{body.__name__}"}
+    described = {"required": True, "content": {"application/json": {"schema": schema}}}
+    return {"response_model": gives, "openapi_extra": {"requestBody": described}}
+
+
+def reply(document: BaseModel) -> Response:
+    return json_response(document.model_dump())

@@ -1,0 +1,190 @@
+"""One real service, on its own Ray, training real jobs. The tests share it, in this order."""
+
+import hashlib
+import io
+import json
+import os
+import re
+import signal
+import subprocess
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from ponder_sdk import wire
+
+from millpond_platform.runs.folder import RunFolder
+from support import openpond
+from support.cluster import BIN, wait_until
+from support.oracle import train_plainly
+from support.rows import read_jsonl
+from support.service import Member
+from support.serving import COMMIT, Serving, hub_cache
+
+ROOT = Path(__file__).parents[2]
+LONG = {"model": "tiny", "max_usd": 1, "epochs": 100, "batch_size": 2, "dropout": 0.1}
+HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"  # as in the docs, but here it is the tiny model
+
+
+@pytest.fixture(scope="module")
+def serving(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("service")
+    cache = {"HF_HUB_CACHE": str(hub_cache(folder / "hub", HUB_NAME, tiny_model))}
+    flags = ["--hourly-usd", 3.6, "--local-model", f"tiny={tiny_model}"]
+    with Serving(folder / "home", *flags, environment=os.environ | cache) as serving:
+        yield serving
+
+
+@pytest.fixture(scope="module")
+def ann(serving):
+    with closing(Member(serving.url, serving.key, "default")) as member:
+        yield member
+
+
+def has_made(ann, job_id, steps):
+    job = ann.client.job(job_id)
+    assert not job.state.is_terminal, job
+    return job.rollout_progress.groups_completed >= steps
+
+
+def result_of(ann, job_id):
+    ended = ann.client.wait(job_id, timeout=300)
+    assert ended.state == "succeeded", ended
+    return ann.http.get(f"/v1/millpond/jobs/{job_id}/outputs/result").json()
+
+
+def test_ponder_sdk_goes_from_a_bundle_to_an_adapter_and_its_receipt(serving, ann, tiny_model):
+    training = ann.ponder.training
+    assert training.capabilities()["methods"] == ["sft"]
+    assert training.gpu_catalog()["offerings"][0]["totalHourlyUsd"] == 3.6
+    model = openpond.base_model(HUB_NAME, tiny_model, "managed", COMMIT)
+    bundle = openpond.bundle(model)
+    assert training.stage_artifact(bundle)["sourceManifest"] == bundle["sourceManifest"]
+    job = training.create_job(openpond.submission(model, bundle))
+    result = result_of(ann, job["id"])
+    job = training.get_job(job["id"])
+    assert training.list_jobs()["jobs"] == [job]
+
+    points = [e["data"] for e in training.events(job["id"]) if "metricKind" in e["data"]]
+    assert [point["step"] for point in points] == [1, 2, 3, 4, 5]
+    assert result["finalLoss"] < result["baselineLoss"]
+    assert any(line["message"].startswith("Step 5/5") for line in training.logs(job["id"]))
+
+    listed = training.outputs(job["id"])
+    fetched = {one["kind"]: ann.http.get(one["artifactRef"]).content for one in listed["outputs"]}
+    for kind, content in fetched.items():
+        hashes = [one["contentHash"] for one in listed["outputs"] if one["kind"] == kind]
+        assert hashlib.sha256(content).hexdigest() == hashes[-1]
+    with tarfile.open(fileobj=io.BytesIO(fetched["adapter"])) as archive:
+        weights = archive.extractfile("adapter/adapter_model.safetensors").read()
+    assert hashlib.sha256(weights).hexdigest() == result["adapterSha256"]
+    receipt = listed["receipt"]
+    assert wire.canonical_json(receipt).encode() == fetched["receipt"]
+    assert (receipt["cleanupComplete"], receipt["submissionHash"]) == (True, job["submissionHash"])
+    assert 0 < receipt["spendUsd"] == job["accruedSpendUsd"]
+    assert receipt["spendUsd"] == pytest.approx(receipt["durationSeconds"] / 1000, abs=2e-6)
+
+    in_ray = serving.ask_ray(f"/api/jobs/{job['id']}-1")
+    assert (in_ray["metadata"]["name"], in_ray["metadata"]["team"]) == (
+        "Sums <b>& more</b>",
+        "default",
+    )
+    assert serving.key not in json.dumps(serving.ask_ray("/api/jobs/"))
+
+
+def test_ponder_sdk_goes_from_a_configuration_to_an_adapter(serving, ann, tiny, sums, tmp_path):
+    models, training = ann.ponder.models, ann.ponder.training
+    assert "tiny" in [candidate["id"] for candidate in models.configuration_candidates()]
+    synced = models.upsert("team/sums:1", openpond.project_sync(tiny))
+    assert models.get("team/sums:1")["project"] == synced
+    recipe = openpond.recipe(tiny) | {"millpond": {"precision": "fp32"}}
+    save = openpond.project_save(tiny, recipe=recipe)
+    assert models.check_configuration(save)["canSave"]
+    project = models.save_configuration(save)
+    assert models.list() == [synced, project]
+
+    upload = ann.client.upload(sums)
+    unwanted, wanted = (
+        training.prepare_run(openpond.preparation(project, upload, n)) for n in "12"
+    )
+    training.cancel_preparation(unwanted["plan"]["id"], openpond.control(unwanted))
+    assert training.list_preparations({"state": "prepared"})["items"] == [wanted]
+    started = training.start_preparation(wanted["plan"]["id"], openpond.control(wanted))
+    assert training.get_preparation(wanted["plan"]["id"]) == started
+    result_of(ann, started["jobId"])
+
+    ann.client.download(started["jobId"], tmp_path)
+    losses, *_ = train_plainly(
+        RunFolder(f"{serving.home}/storage/teams/default/jobs/{started['jobId']}")
+    )
+    assert [step["loss"] for step in read_jsonl(tmp_path / "metrics.jsonl")] == pytest.approx(
+        losses, rel=1e-4
+    )
+
+
+def test_the_curl_lines_in_the_docs(serving, sums, tmp_path):
+    section = (ROOT / "docs/api.md").read_text().partition("## With curl")[2]
+    script = re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1]
+    (tmp_path / "chats.jsonl").write_bytes(sums.read_bytes())
+    environment = serving.environment | {"PATH": f"{BIN}:{os.environ['PATH']}"}
+    subprocess.run(
+        ["bash", "-euo", "pipefail", "-c", script],
+        cwd=tmp_path,
+        env=environment,
+        check=True,
+        timeout=300,
+    )
+    assert (tmp_path / "adapter/adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("action", "state", "kinds"),
+    [
+        ("stop_after_group", "succeeded", ["checkpoint", "adapter"]),
+        ("cancel_job", "cancelled", ["checkpoint", "metrics"]),
+    ],
+)
+def test_ending_a_running_job(action, state, kinds, serving, ann, sums):
+    job = ann.client.submit(sums, **LONG | {"batch_size": 1})
+    wait_until(lambda: has_made(ann, job.id, 1))
+    getattr(ann.ponder.training, action)(
+        job.id, {"expectedVersion": ann.client.job(job.id).version}
+    )
+    ended, listed = ann.client.wait(job.id, timeout=120), ann.client.outputs(job.id)
+    assert (ended.state, listed.receipt.cleanup_complete) == (state, True)
+    assert [output.kind for output in listed.outputs[:2]] == kinds
+    assert 0 < ended.rollout_progress.groups_completed < ended.rollout_progress.groups_target
+    groups = serving.ask_ray("/api/v0/placement_groups")["data"]["result"]["result"]
+    assert {group["state"] for group in groups} == {"REMOVED"}
+
+
+def test_a_seeded_schemathesis_run_finds_no_server_error(serving, tmp_path):
+    command = [BIN / "schemathesis", "run", f"{serving.url}/openapi.json", "--seed", "1"]
+    command += ["--checks", "not_a_server_error", "--max-examples", "10", "--phases", "fuzzing"]
+    command += ["--header", f"Authorization: Bearer {serving.key}"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout[-5000:]
+    assert int(re.search(r"Tested: (\d+)", done.stdout)[1]) > 30
+
+
+def test_jobs_survive_a_restart_and_give_the_same_bytes(serving, ann, sums):
+    broken, queued = (ann.client.submit(sums, **LONG) for _ in "12")
+    wait_until(lambda: has_made(ann, broken.id, 20))
+    ray_logs = serving.ray_folder().rglob("*.*")
+    assert not [
+        log for log in ray_logs if log.is_file() and serving.key.encode() in log.read_bytes()
+    ]
+    assert serving.stop(signal.SIGTERM) == 0
+    serving.start()
+    assert "MILLPOND_API_KEY" not in serving.said
+    assert result_of(ann, broken.id)["adapterSha256"] == result_of(ann, queued.id)["adapterSha256"]
+    assert any(line.message.startswith("Going on from step") for line in ann.client.logs(broken.id))
+    steps = [e.data["step"] for e in ann.client.events(broken.id) if "metricKind" in e.data]
+    assert steps == list(range(1, 551))
+
+
+def test_not_even_kill_9_leaves_its_ray_behind(serving):
+    folder = serving.ray_folder()
+    assert serving.stop(signal.SIGKILL) == -signal.SIGKILL
+    wait_until(lambda: not folder.exists(), 15)

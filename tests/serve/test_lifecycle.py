@@ -1,0 +1,301 @@
+"""Jobs from submission to receipt, on both databases. ponder-sdk validates every reply."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from ponder_sdk import wire
+
+from millpond import ConflictError
+from millpond_platform import errors
+from millpond_platform.store.lease import SECONDS
+from support.openpond import changed, sealed
+from support.service import refusal
+
+
+@pytest.fixture
+def pond(start_pond, database_url):
+    return start_pond(database_url=database_url)
+
+
+@pytest.fixture
+def submit(pond, sums):
+    def call(member=pond.ann, **options):
+        return member.client.submit(
+            sums, model="tiny", max_usd=5, epochs=1, batch_size=2, **options
+        )
+
+    return call
+
+
+@pytest.fixture
+def running(pond, submit):
+    """A job of six steps, ten seconds in and after its second."""
+    job = submit(max_seconds=500)
+    pond.tick()
+    pond.attempt(job).train(1, 2)
+    pond.tick(10)
+    return job
+
+
+def read(pond, job):
+    return pond.ann.ponder.training.get_job(job.id)
+
+
+def receipt(pond, job):
+    return pond.ann.ponder.training.outputs(job.id)["receipt"]
+
+
+def steps_reported(pond, job):
+    events = pond.ann.ponder.training.events(job.id)
+    assert [event["sequence"] for event in events] == list(range(len(events)))
+    return [e["data"]["step"] for e in events if e["data"].get("metricKind") == "sft_step"]
+
+
+def test_a_job_from_the_queue_to_its_receipt(pond, submit):
+    job = submit()
+    assert (job.state, job.version, job.queue.position) == ("queued", 1, 1)
+    pond.tick()
+    assert (read(pond, job)["state"], read(pond, job)["version"]) == ("provisioning", 3)
+    pond.attempt(job).train(1, 2)
+    pond.tick(10)
+    pond.attempt(job).step(3, 3)
+    pond.tick(10)
+    seen = read(pond, job)
+    assert (seen["state"], seen["version"], seen["progress"]) == ("running", 4, 0.5)
+    assert (seen["accruedSpendUsd"], receipt(pond, job)) == (0.02, None)
+
+    pond.attempt(job).step(4, 6)
+    pond.attempt(job).publish(6)
+    pond.attempt(job).end()
+    pond.tick(100)  # the reconciler is late, which is not the user's to pay for
+    seen = read(pond, job)
+    assert (seen["state"], seen["version"], seen["terminalReason"]) == ("succeeded", 5, None)
+    assert steps_reported(pond, job) == [1, 2, 3, 4, 5, 6]
+
+    listed = pond.ann.ponder.training.outputs(job.id)
+    *outputs, own = listed["outputs"]
+    sealed_receipt = listed["receipt"]
+    assert [one["kind"] for one in outputs] == ["checkpoint", "adapter", "metrics", "metrics"]
+    assert sealed_receipt["outputs"] == [
+        {key: one[key] for key in ("id", "contentHash")} for one in outputs
+    ]
+    assert own["id"] == sealed_receipt["id"] + ":output"
+    assert own["contentHash"] == wire.canonical_sha256(sealed_receipt)
+    assert (sealed_receipt["spendUsd"], sealed_receipt["durationSeconds"]) == (0.02, 20)
+    assert sealed_receipt["cleanupComplete"]
+
+
+def test_twenty_posts_at_once_make_one_job(pond, sums):
+    draft = {"trainingFile": pond.ann.client.upload(sums).id, "model": "tiny", "maximumSpendUsd": 1}
+    submission = pond.ann.http.post("/v1/millpond/submissions", json=draft).json()
+    with ThreadPoolExecutor(20) as pool:
+        made = list(pool.map(pond.ann.ponder.training.create_job, [submission] * 20))
+    assert len({job["id"] for job in made}) == len(list(pond.ann.client.jobs())) == 1
+    other = pond.ann.http.post("/v1/training/jobs", json=sealed(changed(submission, {"name": "B"})))
+    assert refusal(other) == (409, "idempotency_conflict", "idempotencyKey")
+
+
+def test_the_queue_is_fair_and_shows_each_place(pond, submit):
+    bo, cy = pond.member("red", "bo"), pond.member("blue", "cy")
+    members = [pond.ann, pond.ann, pond.ann, bo, cy]
+    jobs = [submit(member) for member in members]
+    assert [job.queue.position for job in jobs] == [1, 2, 3, 2, 2]
+    pond.tick()
+    pond.tick()
+    queues = [member.client.job(job.id).queue for member, job in zip(members, jobs, strict=True)]
+    assert [queue and queue.position for queue in queues] == [None, 3, 4, 2, 1]
+    assert pond.ann.ponder.training.gpu_catalog()["offerings"][0]["stockStatus"] == "Low"
+    for _ in jobs:
+        [attempt] = [one for one in pond.ray.attempts.values() if not one.ended_at]
+        attempt.succeed()
+        pond.tick(1)
+        pond.tick()
+    assert list(pond.ray.attempts) == [f"{jobs[index].id}-1" for index in (0, 4, 3, 1, 2)]
+
+
+def test_jobs_share_two_gpus(start_pond, database_url, sums):
+    pond = start_pond(gpus=2, database_url=database_url)
+    one, two, wide, late = (
+        pond.ann.client.submit(sums, model="tiny", max_usd=5, workers=workers)
+        for workers in (1, 1, 2, 1)
+    )
+    pond.tick()
+    assert set(pond.ray.attempts) == {f"{one.id}-1", f"{two.id}-1"}
+    for job, started in [(one, 2), (two, 3)]:
+        pond.attempt(job).succeed()
+        pond.tick()
+        pond.tick()
+        assert len(pond.ray.attempts) == started
+    pond.tick(10)
+    assert pond.attempt(wide).run.execution.workers == 2
+    assert (read(pond, wide)["accruedSpendUsd"], read(pond, late)["state"]) == (0.02, "queued")
+
+
+def test_cancelling_in_the_queue_costs_nothing_and_has_a_receipt(pond, running, submit):
+    job = submit()
+    with pytest.raises(ConflictError, match="Cancel it instead"):
+        pond.ann.client.stop(job.id)
+    assert pond.ann.client.cancel(job.id).state == "cancelling"
+    pond.tick(5)
+    assert pond.ann.client.cancel(job.id).state == "cancelled"
+    assert (receipt(pond, job)["spendUsd"], receipt(pond, job)["outputs"]) == (0, [])
+
+
+def test_a_cancelled_job_ends_only_once_ray_has_let_go(pond, running):
+    stale = pond.ann.http.post(
+        f"/v1/training/jobs/{running.id}/cancel", json={"expectedVersion": 1}
+    )
+    assert refusal(stale) == (409, "stale_version", "expectedVersion")
+    pond.ann.client.cancel(running.id)
+    pond.tick()
+    attempt = pond.attempt(running)
+    assert attempt.was_told_to_end
+    attempt.is_clean = False
+    attempt.die()
+    pond.tick(5)
+    assert read(pond, running)["state"] == "cancelling"
+    attempt.is_clean = True
+    pond.tick()
+    assert read(pond, running)["state"] == "cancelled"
+    assert (receipt(pond, running)["spendUsd"], receipt(pond, running)["cleanupComplete"]) == (
+        0.015,
+        True,
+    )
+
+
+def test_workers_that_stay_are_owned_up_to_and_bar_a_retry(pond, running):
+    pond.attempt(running).is_clean = False
+    pond.attempt(running).die()
+    pond.tick(61)
+    assert "workers are still there" in read(pond, running)["terminalReason"]
+    assert (receipt(pond, running)["cleanupComplete"], len(pond.ray.attempts)) == (False, 1)
+
+
+def test_stopping_waits_for_a_first_step_and_succeeds(pond, submit):
+    job = submit()
+    pond.tick()
+    assert pond.ann.client.stop(job.id).state == "stopping"
+    pond.tick()
+    attempt = pond.attempt(job)
+    assert not attempt.folder.is_told_to_stop()
+    attempt.train(1, 1)
+    pond.tick()
+    assert attempt.folder.is_told_to_stop()
+    attempt.publish(1)
+    attempt.end()
+    pond.tick()
+    seen = read(pond, job)
+    assert (seen["state"], seen["rolloutProgress"]["optimizerUpdatesApplied"]) == ("succeeded", 1)
+    with pytest.raises(ConflictError, match="already succeeded"):
+        pond.ann.client.cancel(job.id)
+
+
+def test_a_restart_loses_no_job_and_bills_no_downtime(pond, running, submit):
+    queued = submit()
+    pond.ray.restart()
+    pond.reconciler = pond.new_reconciler()
+    pond.tick(1)
+    assert not pond.ray.attempts  # the old lease has not run out
+    pond.tick(3600)
+    again = pond.attempt(running, 2)
+    assert again.run.limits.wall_time_ms == 490_000
+    again.succeed()
+    pond.tick()
+    pond.tick()
+    assert (read(pond, running)["state"], read(pond, running)["accruedSpendUsd"]) == (
+        "succeeded",
+        0.01,
+    )
+    assert steps_reported(pond, running) == [1, 2, 3, 4, 5, 6]
+    assert read(pond, queued)["state"] == "provisioning"
+
+
+def test_a_new_reconciler_takes_over_and_the_old_one_is_shut_out(pond, running):
+    old, pond.reconciler = pond.reconciler, pond.new_reconciler()
+    pond.attempt(running).step(3, 4)
+    pond.tick(SECONDS)
+    pond.attempt(running).step(5, 5)
+    old.tick()
+    assert steps_reported(pond, running) == [1, 2, 3, 4]
+    assert list(pond.ray.attempts) == [f"{running.id}-1"]
+
+
+def test_a_lost_driver_is_tried_three_times(pond, running, tmp_path):
+    for number in (1, 2, 3):
+        pond.attempt(running, number).die()
+        pond.tick(1)
+    seen = read(pond, running)
+    assert (seen["state"], len(pond.ray.attempts)) == ("failed", 3)
+    assert seen["terminalReason"].startswith("worker_failed: ")
+    pond.ann.client.download(running.id, tmp_path / "out")
+    assert json.loads((tmp_path / "out/result.json").read_text())["steps"] == 2
+
+
+def test_a_fault_that_would_recur_is_not_retried(pond, running):
+    pond.attempt(running).end(errors.NonFiniteError("The loss was not finite at step 3."))
+    pond.tick()
+    assert (
+        read(pond, running)["terminalReason"]
+        == "non_finite_loss: The loss was not finite at step 3."
+    )
+    assert pond.ann.ponder.training.logs(running.id)[-1]["level"] == "error"
+
+
+def test_no_message_sends_a_user_to_the_servers_disk(pond, running, tmp_path):
+    folder = pond.attempt(running).folder
+    pond.attempt(running).end(errors.WorkerLostError.of("it died", f"{folder}/ray.log", folder))
+    pond.tick()
+    said = json.dumps(pond.ann.ponder.training.logs(running.id))
+    assert "it died" in said
+    assert str(tmp_path) not in said
+    assert "millpond resume" not in said
+
+
+def test_a_job_out_of_time_fails_and_keeps_its_adapter(pond, running):
+    attempt = pond.attempt(running)
+    attempt.publish(2, out_of_time=True)
+    attempt.end(errors.WallTimeError.of(500_000, attempt.folder))
+    pond.tick()
+    assert "time limit of 500 seconds" in read(pond, running)["terminalReason"]
+    assert "adapter" in [output.kind for output in pond.ann.client.outputs(running.id).outputs]
+
+
+def test_a_driver_that_hangs_past_its_time_is_ended(pond, running):
+    pond.tick(600)
+    assert pond.attempt(running).was_told_to_end
+    pond.attempt(running).die()
+    pond.tick()
+    assert read(pond, running)["terminalReason"].startswith("wall_time_exceeded")
+
+
+def test_a_queued_job_whose_hardware_has_gone_says_so(pond, submit):
+    job = submit()
+    pond.ray.gpus = 1
+    pond.tick()
+    assert read(pond, job)["terminalReason"].startswith("offering_withdrawn")
+
+
+def test_paging(pond, running, submit):
+    newest_first = [running.id, submit().id, submit().id][::-1]
+    training = pond.ann.ponder.training
+    first = training.list_jobs(query={"limit": 2})
+    submit()
+    second = training.list_jobs(query={"limit": 2, "cursor": first["nextCursor"]})
+    assert [job["id"] for job in first["jobs"] + second["jobs"]] == newest_first
+    assert second["nextCursor"] is None
+    assert training.list_jobs(query={"modelProjectId": "another"})["jobs"] == []
+    assert refusal(pond.ann.http.get("/v1/training/jobs?cursor=%00")) == (
+        422,
+        "invalid_cursor",
+        "cursor",
+    )
+
+    for kind in ("events", "logs"):
+        route = f"/v1/training/jobs/{running.id}/{kind}"
+        whole = pond.ann.http.get(route).json()
+        assert pond.ann.http.get(route, params={"after": 1, "limit": 2}).json() == {
+            kind: whole[kind][1:3],
+            "nextOffset": 3,
+        }
+        assert whole["nextOffset"] is None

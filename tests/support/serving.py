@@ -1,0 +1,81 @@
+"""`millpond serve`, run as an operator runs it."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from support.cluster import BIN, is_alive, kill_tree, wait_until
+from support.runs import free_port
+
+COMMIT = "c" * 40
+
+
+def hub_cache(folder, name, model):
+    """A cache in which a model lies as if it had been fetched from the Hub."""
+    repository = folder / f"models--{name.replace('/', '--')}"
+    shutil.copytree(model, repository / "snapshots" / COMMIT)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(COMMIT)
+    return folder
+
+
+def is_healthy(url):
+    with suppress(httpx.TransportError):
+        return httpx.get(f"{url}/healthz").is_success
+    return False
+
+
+class Serving:
+    def __init__(self, home, *flags, environment=os.environ):
+        self.home, port = home, free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self._command = [BIN / "millpond", "serve", "--port", str(port), *map(str, flags)]
+        self.environment = environment | {"MILLPOND_HOME": str(home), "MILLPOND_URL": self.url}
+        self._output = home.with_name(f"{home.name}.log")
+
+    def __enter__(self):
+        self.start()
+        self.key = re.search(r"MILLPOND_API_KEY=(\S+)", self.said)[1]
+        self.environment["MILLPOND_API_KEY"] = self.key
+        return self
+
+    def __exit__(self, *_):
+        kill_tree(self.process)
+
+    @property
+    def said(self):
+        return self._output.read_text()
+
+    def start(self):
+        with self._output.open("w") as output:
+            self.process = subprocess.Popen(
+                self._command, env=self.environment, stdout=output, stderr=output
+            )
+        wait_until(lambda: "is ready" in self.said or self.process.poll() is not None)
+        assert is_healthy(self.url), self.said
+
+    def stop(self, how=signal.SIGTERM):
+        """Gives the exit status, once every process that it had started is gone."""
+        started = psutil.Process(self.process.pid).children(recursive=True)
+        self.process.send_signal(how)
+        status = self.process.wait(120)
+        wait_until(lambda: not list(filter(is_alive, started)), 15)
+        return status
+
+    def ray_folder(self):
+        [head] = [
+            one for one in psutil.Process(self.process.pid).children() if "--head" in one.cmdline()
+        ]
+        return Path(head.cwd())
+
+    def ask_ray(self, path):
+        dashboard = re.search(r"dashboard is (\S+);", self.said)[1]
+        token = {"Authorization": f"Bearer {(self.home / 'ray-token').read_text()}"}
+        return httpx.get(dashboard + path, headers=token, timeout=30).raise_for_status().json()
