@@ -12,12 +12,10 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	@echo "Teaching a small model to turn synthetic support tickets into a JSON form."
-	$(BIN)/millpond train examples/tickets.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct \
-		--epochs 1 --lr 1e-3 --samples 3 --out "$(DEMO_OUT)"
+	$(BIN)/python examples/demo.py "$(DEMO_OUT)"
 
 test: install
-	$(BIN)/pytest --ignore tests/e2e
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/e2e
 
 e2e: install
 	$(BIN)/pytest tests/e2e

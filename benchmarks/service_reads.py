@@ -45,7 +45,13 @@ def store_jobs(service: Service, count: int) -> list[str]:
             gpu_count=1,
             steps_planned=100,
             steps_done=100,
-            seconds_allowed=600,
+            spend_cap=0,
+            wall_seconds=600,
+            least_seconds=1,
+            expected_seconds=100,
+            expected_spread=1,
+            retention_days=None,
+            is_exportable=True,
             state="succeeded",
             phase="Succeeded",
             **dict.fromkeys(["created_at", "updated_at", "admitted_at", "completed_at"], now),
@@ -138,6 +144,28 @@ def read_while_checking(url: str, key: str, job_url: str, data: Path, model: str
     print(f"a read, in the {seconds:.0f} s that {size:.0f} MB are uploaded and checked: {busy}")
 
 
+def repeat_estimate(url: str, key: str, job_url: str, data: Path, model: str) -> None:
+    with Client(url, key) as client:
+        draft = {"trainingFile": client.upload(data).id, "model": model}
+    with httpx.Client(
+        base_url=url, headers={"Authorization": f"Bearer {key}"}, timeout=600
+    ) as http:
+        submission = http.post("/v1/millpond/submissions", json=draft).raise_for_status().json()
+        request = {"schemaVersion": "openpond.trainingEstimateRequest.v1", "teamId": "bench"}
+        request["source"] = {"kind": "submission", "submission": submission}
+        pairs = [
+            [
+                reply.raise_for_status().elapsed.total_seconds() * 1000
+                for reply in (http.post("/v1/training/estimates", json=request), http.get(job_url))
+            ]
+            for _ in range(100)
+        ]
+    estimate, read = map(statistics.median, zip(*pairs, strict=True))
+    print(
+        f"a repeated estimate: {estimate:.1f} ms, {estimate / read:.1f} times a read's {read:.1f}"
+    )
+
+
 def write_rows(path: Path, megabytes: float) -> Path:
     with path.open("w") as file:
         while file.tell() < megabytes * 1e6:
@@ -170,11 +198,10 @@ def main() -> None:
             "listing a page of 50": [f"{jobs}?cursor={job}" for job in ids[50:]],
         }
         compare(routes, {"Authorization": f"Bearer {key}"}, options.rounds)
-        if options.check_megabytes:
-            data = write_rows(Path(name, "rows.jsonl"), options.check_megabytes)
-            read_while_checking(
-                url, key, f"{jobs}/{ids[0]}", data, "own" if is_folder else options.model
-            )
+        model, a_job = "own" if is_folder else options.model, f"{jobs}/{ids[0]}"
+        repeat_estimate(url, key, a_job, write_rows(Path(name, "few.jsonl"), 0.1), model)
+        data = write_rows(Path(name, "many.jsonl"), options.check_megabytes)
+        read_while_checking(url, key, a_job, data, model)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ settings.load_profile("seeded")
 def millpond_home(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     os.environ["MILLPOND_HOME"] = str(home)
+    # Read by the processes that tests start. The demo, which needs the real cache, is given it.
+    os.environ["HF_HUB_CACHE"] = str(home / "hub")
     return home
 
 

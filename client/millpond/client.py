@@ -13,6 +13,7 @@ from millpond.connection import Connection
 from millpond.download import download_outputs
 from millpond_platform.contracts.canonical import file_sha256
 from millpond_platform.contracts.compute import Catalog, Objective
+from millpond_platform.contracts.estimate import Estimate
 from millpond_platform.contracts.files import File, FilePage
 from millpond_platform.contracts.job import (
     EventPage,
@@ -25,8 +26,10 @@ from millpond_platform.contracts.job import (
     NamedJobPage,
     Outputs,
 )
+from millpond_platform.contracts.quote import Identity, Quote, Usage
 from millpond_platform.contracts.submission import Submission
 from millpond_platform.errors import ConflictError, DataError, RequestError, ServiceError
+from millpond_platform.runs.result import Result
 
 __all__ = ["Client", "Job"]
 
@@ -45,6 +48,8 @@ class Options(TypedDict, total=False):
     recipe: Mapping[str, Any]
     name: str
     max_seconds: int
+    retention_days: int
+    export_approved: bool
     gpu: str
     objective: Objective
     idempotency_key: str
@@ -112,6 +117,25 @@ class Client:
             raise ServiceError(f"{path} changed while it was being sent. Send it again.")
         return stored
 
+    def estimate(self, data: Data, *, max_usd: float = 0, **options: Unpack[Options]) -> Estimate:
+        """What `submit` would cost with the same arguments. It spends and reserves nothing."""
+        return self.quote(data, max_usd=max_usd, **options).estimate
+
+    def quote(self, data: Data, *, max_usd: float = 0, **options: Unpack[Options]) -> Quote:
+        """The estimate, with token counts and every offering's time and cost."""
+        request = {
+            "schemaVersion": "openpond.trainingEstimateRequest.v1",
+            "teamId": self._connection.get(Identity, "/v1/millpond/identity").team_id,
+            "source": {
+                "kind": "submission",
+                "submission": self._submission(data, max_usd, options).wire(),
+            },
+        }
+        return self._connection.post(Quote, "/v1/millpond/quotes", json=request)
+
+    def usage(self) -> Usage:
+        return self._connection.get(Usage, "/v1/millpond/usage")
+
     def submit(self, data: Data, *, max_usd: float, **options: Unpack[Options]) -> Job:
         """Uploads the data, has it checked, and queues the job."""
         submission = self._submission(data, max_usd, options)
@@ -121,7 +145,7 @@ class Client:
         return self._connection.get(Job, _route(job_id))
 
     def describe(self, job_id: str) -> JobDetail:
-        """The job with its name, owner and submission."""
+        """The job with its name, owner and submission, and its estimate beside what it took."""
         return self._connection.get(JobDetail, _route(job_id, family="millpond"))
 
     def jobs(self) -> Iterator[NamedJob]:
@@ -140,6 +164,10 @@ class Client:
 
     def outputs(self, job_id: str) -> Outputs:
         return self._connection.get(Outputs, _route(job_id, "/outputs"))
+
+    def result(self, job_id: str) -> Result:
+        """The `result.json` of a job that has ended: its losses, and its replies."""
+        return self._connection.get(Result, _route(job_id, "/outputs/result", "millpond"))
 
     def watch(self, job_id: str) -> Iterator[tuple[Job, list[JobLog]]]:
         """The job and its new log lines, every second, until it has ended."""
@@ -204,7 +232,8 @@ class Client:
             "trainingFile": self._uploaded(data),
             "validationFile": self._uploaded(settings.pop("held_out", None) or ()) or None,
         }
-        for key in ("model", "recipe", "name", "idempotency_key"):
+        draft["exportApproved"] = settings.pop("export_approved", True)
+        for key in ("model", "recipe", "name", "idempotency_key", "retention_days"):
             draft[to_camel(key)] = settings.pop(key, None)
         draft["settings"] = {to_camel(key): value for key, value in settings.items()}
         return self._connection.post(Submission, "/v1/millpond/submissions", json=draft)

@@ -114,6 +114,17 @@ class WallTimeError(RunError):
         return cls(f"The run reached its time limit, a {limit}. {how_to_go_on(folder)}")
 
 
+class CapError(RunError):
+    """A cap in dollars or seconds was reached. The code says which."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code, self.message = code, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
 class WorkersUnavailableError(RunError):
     code = "workers_unavailable"
 

@@ -7,6 +7,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -22,6 +23,8 @@ class Settings(BaseSettings):
     home: Path = Field(default_factory=lambda: Path.home() / ".millpond")
     worker_wait_seconds: PositiveFloat = 900
     max_data_bytes: PositiveInt = 4 << 30
+    hourly_usd: Annotated[float, Field(ge=0, le=100_000)] = 0
+    download_bytes_a_second: NonNegativeInt = 50_000_000
 
     def cache(self, kind: str) -> Path:
         return self.home.expanduser() / "cache" / kind
@@ -50,7 +53,7 @@ class ServiceSettings(Settings):
     home: Annotated[Path, AfterValidator(_absolute)] = Field(default=Path("~/.millpond"))
     database_url: str | None = None
     storage: str | None = None
-    hourly_usd: Annotated[float, Field(ge=0, le=100_000)] = 0
+    shared_calibration: bool = False
     allowed_models: Annotated[list[str], NoDecode, BeforeValidator(_listed)] = ["*"]
     local_models: Annotated[
         dict[str, Annotated[Path, AfterValidator(_absolute)]], NoDecode, BeforeValidator(_by_name)
@@ -65,6 +68,10 @@ class ServiceSettings(Settings):
     def database(self) -> str:
         return self.database_url or f"sqlite:///{self.home / 'millpond.db'}"
 
+    def of_team(self, team: str) -> Settings:
+        """With caches of its own."""
+        return self.model_copy(update={"home": self.home / "teams" / team})
+
     @property
     def storage_location(self) -> str:
         return self.storage or str(self.home / "storage")
@@ -73,8 +80,8 @@ class ServiceSettings(Settings):
 _Settings = TypeVar("_Settings", bound=Settings)
 
 
-def read_settings() -> Settings:
-    return _read(Settings, {})
+def read_settings(**given: Any) -> Settings:
+    return _read(Settings, given)
 
 
 def read_service_settings(**given: Any) -> ServiceSettings:
@@ -83,6 +90,7 @@ def read_service_settings(**given: Any) -> ServiceSettings:
 
 
 def _read(kind: type[_Settings], given: dict[str, Any]) -> _Settings:
+    given = {name: value for name, value in given.items() if value is not None}
     try:
         return kind(**given)
     except ValidationError as error:

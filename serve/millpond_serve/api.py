@@ -1,5 +1,7 @@
 """The HTTP application. It knows nothing of Ray."""
 
+from collections.abc import Callable
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -39,7 +41,7 @@ def build_api(service: Service) -> FastAPI:
     api.add_middleware(Gate, service=service)
     api.exception_handler(RequestValidationError)(_refuse_parameter)
     api.exception_handler(HTTPException)(_refuse_route)
-    _complete_openapi(api.openapi())
+    api.openapi = cache(partial(_complete_openapi, api.openapi))  # type: ignore[method-assign]
     return api
 
 
@@ -62,11 +64,13 @@ async def _refuse_route(request: Request, raised: HTTPException) -> Response:
     return response
 
 
-def _complete_openapi(document: dict[str, Any]) -> None:
+def _complete_openapi(make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """Adds what FastAPI cannot see: the bodies that routes parse, and the gate's key."""
+    document = make()
     bodies = [(model, "validation") for model in dict.fromkeys(BODY_MODELS)]
     _, schemas = models_json_schema(bodies, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
     document["components"]["schemas"] |= schemas["$defs"]
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     document["security"] = [{"key": []}]
     document["paths"]["/healthz"]["get"]["security"] = []
+    return document

@@ -1,6 +1,5 @@
 """Looks at every unfinished job, over and over, for as long as it holds the lease."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -8,14 +7,13 @@ from contextlib import suppress
 from sqlalchemy import select, update
 
 from millpond_platform.contracts.job import State
+from millpond_platform.jobs import retention
 from millpond_platform.jobs.queue import UNFINISHED, Queue, read_queue
 from millpond_platform.jobs.service import Service
 from millpond_platform.store.journal import StaleJobError
 from millpond_platform.store.lease import Lease, LeaseLostError
 from millpond_platform.store.tables import JobRow
 from millpond_serve.steward import Cluster, Steward
-
-_log = logging.getLogger("ray.serve")
 
 
 class Reconciler:
@@ -38,19 +36,18 @@ class Reconciler:
             jobs = list(session.scalars(query))
             queue = read_queue(session)
         self._renumber(jobs, queue)
-        turns = {ticket.id for ticket in queue.startable(stock.gpus)}
+        stranded = {job.id for job in jobs if not stock.find(job.offering_id)}
+        turns = {ticket.id for ticket in queue.startable(stock.gpus, stranded)}
         for job in jobs:
-            offering = stock.find(job.offering_id)
-            if job.state == State.QUEUED and offering and job.id not in turns:
+            is_waiting = job.state == State.QUEUED and job.troubled_since is None
+            if is_waiting and job.id not in turns | stranded:
                 continue
-            try:
-                with suppress(StaleJobError):
-                    steward = Steward(self._service, self._cluster, self.lease, self._clock, job)
-                    steward.advance(offering, has_turn=job.id in turns)
-            except LeaseLostError:
-                raise
-            except Exception:  # one job's trouble must not hold up the others
-                _log.exception("Could not advance %s. It will be tried again.", job.id)
+            if not self.lease.take(self._clock()):  # the job before may have taken a while
+                return
+            with suppress(StaleJobError):
+                steward = Steward(self._service, self._cluster, self.lease, self._clock, job)
+                steward.advance(stock.find(job.offering_id), has_turn=job.id in turns)
+        retention.sweep(self._service, self.lease, self._clock())
 
     def _renumber(self, jobs: Sequence[JobRow], queue: Queue) -> None:
         shown = {job.id: job.queue_position for job in jobs}

@@ -25,6 +25,7 @@ _STATUSES = {
     "nesting_too_deep": 400,
     "invalid_form": 400,
     "unauthenticated": 401,
+    "insufficient_funds": 402,
     "team_mismatch": 403,
     "export_not_approved": 403,
     "route_not_found": 404,

@@ -4,6 +4,7 @@ So whatever touches Ray or the run folder can be done twice, and each change to 
 transaction, which fails if the job or the lease has changed hands meanwhile.
 """
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,28 +13,32 @@ from typing import Protocol
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from millpond_platform.contracts.job import Level, State
-from millpond_platform.contracts.submission import Submission
-from millpond_platform.jobs import outputs, progress
-from millpond_platform.jobs.folders import JobFolder
+from millpond_platform.contracts.job import State
+from millpond_platform.errors import FolderError
+from millpond_platform.jobs import ledger, progress
+from millpond_platform.jobs.closing import Documents, close_books
+from millpond_platform.jobs.folders import Harvest, JobFolder
 from millpond_platform.jobs.lifecycle import (
+    STUCK,
     SUCCEEDED,
     CloseAttempt,
     Finish,
     Observation,
     RayJob,
     Step,
+    allowance,
     billed_seconds,
     next_action,
 )
-from millpond_platform.jobs.planning import Planned
 from millpond_platform.jobs.service import Service
-from millpond_platform.pricing.money import cost, dollars
+from millpond_platform.pricing.money import dollars
 from millpond_platform.pricing.offerings import Offering, Stock
 from millpond_platform.runs.events import EventReader
-from millpond_platform.store.journal import Journal, shortened
-from millpond_platform.store.lease import Lease
+from millpond_platform.store.journal import Journal, StaleJobError, shortened
+from millpond_platform.store.lease import Lease, LeaseLostError
 from millpond_platform.store.tables import AttemptRow, JobDocumentsRow, JobRow
+
+_log = logging.getLogger("ray.serve")
 
 
 class Cluster(Protocol):
@@ -57,21 +62,39 @@ class Steward:
     ) -> None:
         self._service, self._cluster, self._lease, self._clock = service, cluster, lease, clock
         self._job = job
+        self._trouble: str | None = None
         self._folder = JobFolder(service, job)
         with service.database.reading() as session:
             self._attempts = self._read_attempts(session)
 
     def advance(self, offering: Offering | None, *, has_turn: bool) -> None:
+        """One job's trouble holds up no other, and itself only for so long."""
+        self._trouble = None if offering else f"Waiting for the offering {self._job.offering_id}"
+        try:
+            self._act(offering, has_turn)
+        except (StaleJobError, LeaseLostError):
+            raise
+        except Exception:
+            self._log_trouble()
+        if (self._trouble is None) != (self._job.troubled_since is None):
+            self._note_trouble()
+
+    def _act(self, offering: Offering | None, has_turn: bool) -> None:
         """Goes as far as it can without waiting for Ray."""
         while True:
-            seen = replace(self._observe(), has_turn=has_turn, has_offering=offering is not None)
+            seen = replace(
+                self._observe(),
+                has_turn=has_turn,
+                has_offering=offering is not None,
+                is_out_of_patience=self._is_out_of_patience,
+            )
             match next_action(self._job, self._attempts, seen, self._clock()):
                 case Step.ADMIT if offering:
                     self._admit(offering)
                 case Step.LAUNCH if offering:
                     self._launch(offering, seen.ray_session)
                 case CloseAttempt() as closing:
-                    self._close(closing)
+                    self._close(closing, seen)
                 case Step.SUBMIT:
                     folder, number = str(self._folder.run), self._attempts[-1].number
                     return self._cluster.submit(self._attempt_id, self._job, folder, number)
@@ -80,13 +103,30 @@ class Steward:
                 case Step.END_RAY_JOB:
                     return self._cluster.end(self._attempt_id)
                 case Finish() as finish:
-                    return self._finish(finish)
+                    return self._finish(finish, offering)
                 case _:
                     return None
 
     @property
     def _attempt_id(self) -> str:
         return f"{self._job.id}-{self._attempts[-1].number}"
+
+    @property
+    def _is_out_of_patience(self) -> bool:
+        since, patience = self._job.troubled_since, self._service.settings.worker_wait_seconds
+        return since is not None and self._clock() - since > patience
+
+    def _log_trouble(self) -> None:
+        if self._job.troubled_since is None:
+            _log.exception("Could not advance %s. It will be tried again.", self._job.id)
+        self._trouble = "Waiting for the service to get over a fault"
+
+    def _note_trouble(self) -> None:
+        with self._changing() as journal:
+            job = journal.job
+            if not State(job.state).is_terminal:
+                job.troubled_since = journal.now if self._trouble else None
+                journal.tell("note", f"{self._trouble or 'The wait is over'}.", level="warning")
 
     def _observe(self) -> Observation:
         """Ray is asked first: once it says that the attempt has ended, all its events are there."""
@@ -96,20 +136,25 @@ class Steward:
         if attempt.ray_session != seen.ray_session:
             seen = Observation(seen.ray_session)
         reader = EventReader(self._folder.run.storage, attempt.number, attempt.event_files_read)
-        events = list(reader.read_new())
+        try:
+            events = list(reader.read_new())
+            if seen.ray_job is not RayJob.ACTIVE:
+                seen = replace(seen, result=self._folder.result())
+        except (OSError, ValueError, FolderError):  # Ray can still be told to end it
+            self._log_trouble()
+            events, seen = [], replace(seen, is_readable=False)
+            reader.files_read = attempt.event_files_read
         with self._changing() as journal:
             attempt = self._attempts[-1]
             attempt.event_files_read = reader.files_read
             for event in events:
-                progress.record(journal, attempt, event)
+                progress.record(journal, attempt, event, self._folder.scrubbed)
             if seen.ray_job is not RayJob.UNKNOWN:
                 attempt.was_seen = True
                 held_until = seen.ended_at if seen.is_clean and seen.ended_at else journal.now
                 attempt.heartbeat_at = max(attempt.heartbeat_at, held_until)
-                journal.job.spent = cost(journal.job.hourly_rate, billed_seconds(self._attempts))
-        return (
-            seen if seen.ray_job is RayJob.ACTIVE else replace(seen, result=self._folder.result())
-        )
+                ledger.bill(journal.job, billed_seconds(self._attempts))
+        return seen
 
     def _admit(self, offering: Offering) -> None:
         with self._changing() as journal:
@@ -126,16 +171,24 @@ class Steward:
             )
 
     def _launch(self, offering: Offering, ray_session: str) -> None:
-        number = len(self._attempts) + 1
-        seconds_left = self._job.seconds_allowed - billed_seconds(self._attempts)
-        self._folder.begin_attempt(self._documents()[1], offering, number, seconds_left)
+        number, documents, allowed = (
+            len(self._attempts) + 1,
+            self._documents(),
+            allowance(self._job),
+        )
+        started_at = self._clock()
+        deadline = started_at + allowed.seconds - billed_seconds(self._attempts)
+        cap = documents.forecast.cap(deadline, allowed.failure())
+        with self._changing():  # only while the lease and the job are still ours
+            pass
+        self._folder.begin_attempt(documents.planned, offering, number, cap)
         with self._changing() as journal:
             attempt = AttemptRow(
                 job_id=self._job.id,
                 number=number,
                 ray_session=ray_session,
-                started_at=journal.now,
-                heartbeat_at=journal.now,
+                started_at=started_at,
+                heartbeat_at=started_at,
             )
             journal.session.add(attempt)
             self._attempts.append(attempt)
@@ -145,7 +198,9 @@ class Steward:
             else:
                 journal.log(message)
 
-    def _close(self, closing: CloseAttempt) -> None:
+    def _close(self, closing: CloseAttempt, seen: Observation) -> None:
+        if seen.ray_job is RayJob.UNKNOWN and seen.is_readable:  # it may live on, on another Ray
+            self._folder.run.interrupt(self._attempts[-1].number)
         with self._changing() as journal:
             attempt, failure = self._attempts[-1], closing.failure
             attempt.outcome = failure.code if failure else SUCCEEDED
@@ -156,26 +211,17 @@ class Steward:
                 message = f"Attempt {attempt.number} ended early. {failure.message}"
                 journal.tell("attempt_ended", message, data, "warning")
 
-    def _finish(self, finish: Finish) -> None:
-        (submission, planned), failure = self._documents(), finish.failure
-        result = self._folder.close(planned, failure) if self._attempts else None
-        owner = self._job.user
-        artifacts = (
-            list(outputs.collect(self._folder.run, planned, result, owner)) if result else []
-        )
+    def _finish(self, finish: Finish, offering: Offering | None) -> None:
+        documents, job = self._documents(), self._job
+        try:
+            harvest = self._folder.harvest(job, documents.planned, self._attempts, finish.failure)
+        except Exception:
+            if not self._is_out_of_patience:
+                raise
+            harvest = Harvest(job.steps_done, [], None)
+            finish = finish if finish.failure else Finish(State.FAILED, STUCK)
         with self._changing() as journal:
-            job = journal.job
-            job.steps_done = result.steps if result else 0
-            if failure:
-                job.terminal_reason = shortened(f"{failure.code}: {failure.message}")
-            message = failure.message if failure else f"Finished after {job.steps_done:,} steps."
-            level: Level = "error" if finish.state is State.FAILED else "info"
-            journal.move(finish.state, finish.state.capitalize(), message, level)
-            receipt, rows = outputs.seal(
-                job, submission, planned, self._attempts, artifacts, journal.now
-            )
-            journal.session.get_one(JobDocumentsRow, job.id).receipt = receipt.model_dump()
-            journal.session.add_all(rows)
+            close_books(journal, finish, documents, self._attempts, harvest, offering)
 
     @contextmanager
     def _changing(self) -> Iterator[Journal]:
@@ -188,7 +234,6 @@ class Steward:
         query = select(AttemptRow).filter_by(job_id=self._job.id).order_by(AttemptRow.number)
         return list(session.scalars(query))
 
-    def _documents(self) -> tuple[Submission, Planned]:
+    def _documents(self) -> Documents:
         with self._service.database.reading() as session:
-            row = session.get_one(JobDocumentsRow, self._job.id)
-        return Submission.model_validate(row.submission), Planned.model_validate(row.planned)
+            return Documents.of(session.get_one(JobDocumentsRow, self._job.id))

@@ -1,9 +1,11 @@
 """The commands that talk to a service, and the operator's."""
 
 import json
+import re
 import threading
 
 import pytest
+from ponder_sdk import wire
 
 from millpond import Client, InputError, ServiceError
 from support.cluster import wait_until
@@ -104,6 +106,24 @@ def test_waiting_can_time_out(pond, sums):
     job = pond.ann.client.submit(sums, model="tiny", max_usd=1)
     with pytest.raises(TimeoutError, match="still queued"):
         pond.ann.client.wait(job.id, timeout=0)
+
+
+def test_estimate_usage_and_balance(pond, command, millpond, finished, sums, monkeypatch):
+    _, estimate = command("estimate", sums, "--model", "tiny", "--samples", 1)
+    assert wire.validate("TrainingEstimateSchema", estimate)["configuration"]["maxOutputTokens"] > 8
+    _, table, _ = millpond("estimate", sums, "--model", "tiny")
+    assert re.search(r"local-cpu .* fits.*<- the pick\n(.*\n)*Training .* earlier runs", table)
+    assert re.search(r"Phase +Estimated +Actual", millpond("status", finished.id)[1])
+
+    command("balance", "--team", "blue", "--set", 2)
+    assert command("balance", "--team", "blue", "--add", 0.5)[1]["balanceUsd"] == 2.5
+    assert command("balance", "--team", "blue", "--set", "nan")[0] == 2
+    assert [team["teamId"] for team in command("usage")[1]["teams"]] == ["red"]
+    monkeypatch.delenv("MILLPOND_API_KEY")
+    assert re.search(
+        rf"blue .*balance of \$2.50.*\nred .*\n +ann .*\n +{finished.id}", millpond("usage")[1]
+    )
+    assert command("balance", "--team", "blue", "--unlimited")[1]["balanceUsd"] is None
 
 
 def test_keys(pond, command):

@@ -2,21 +2,35 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
+
+import psutil
+
+from support.cluster import wait_until
 
 ROOT = Path(__file__).parents[2]
 
 
+def processes_of(out):
+    environments = (process.info["environ"] or {} for process in psutil.process_iter(["environ"]))
+    return [one for one in environments if one.get("MILLPOND_HOME") == f"{out}/service"]
+
+
 def test_the_tuned_model_fills_in_the_form_and_the_base_model_does_not(tmp_path):
-    online = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
+    online = {k: v for k, v in os.environ.items() if k not in ("HF_HUB_OFFLINE", "HF_HUB_CACHE")}
     command = ["make", "demo", f"DEMO_OUT={tmp_path}"]
     done = subprocess.run(command, cwd=ROOT, env=online, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    wait_until(lambda: not processes_of(tmp_path), 15)
 
     result = json.loads((tmp_path / "result.json").read_text())
     assert result["finalLoss"] < result["baselineLoss"] / 10
-    assert f"{result['baselineLoss']:.4f} before, {result['finalLoss']:.4f} after" in done.stdout
+    assert f"{result['baselineLoss']:.4f} before and {result['finalLoss']:.4f} after" in done.stdout
+    assert re.search(
+        r"<- the pick.*Before.*After.*under a cap.*Estimated +Actual", done.stdout, re.S
+    )
     assert len(result["samples"]) == 3
     for sample in result["samples"]:
         wanted, written = json.loads(sample["expected"]), json.loads(sample["after"])

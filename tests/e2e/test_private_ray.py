@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
+import time
 from contextlib import suppress
 from ipaddress import ip_address
 
@@ -11,7 +13,7 @@ import psutil
 import pytest
 
 from support.cluster import BIN, is_alive, kill_tree, ray_head, wait_until
-from support.rows import read_jsonl
+from support.rows import read_jsonl, sum_chats, write_jsonl
 
 LONG = ["--epochs", 100, "--batch-size", 3, "--dropout", 0.1, "--checkpoint-every", 10]
 
@@ -154,6 +156,19 @@ def test_a_hung_worker_is_ended_at_the_time_limit(train, tmp_path):
     named(command.look(), "RayTrainWorker")[0].suspend()
     status, result = command.finish()
     assert (status, result["error"]["code"]) == (1, "wall_time_exceeded")
+
+
+def test_a_cap_in_dollars_holds_for_the_whole_command(start, train, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", sum_chats(2_000))
+    began = time.time()
+    command = train(tmp_path / "run", rows, *LONG, "--max-usd", 0.08, "--hourly-usd", 3.6)
+    status, result = command.finish()
+    assert (tmp_path / "run/result.json").stat().st_mtime < began + 80
+    assert (status, result["error"]["code"]) == (1, "spend_cap_reached")
+    assert re.search(r"Estimate: .*\$.*\n.*may stop early", command.said)
+    assert result["adapterSha256"]
+    status, result = start("resume", tmp_path / "run", "--max-seconds", 1).finish()
+    assert (status, result["error"]["code"]) == (2, "cap_below_minimum")
 
 
 def test_a_workers_named_error_reaches_the_user(train, tmp_path):

@@ -28,11 +28,11 @@ HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"  # as in the docs, but here it 
 
 
 @pytest.fixture(scope="module")
-def serving(tiny_model, tmp_path_factory):
+def serving(tiny_model, tmp_path_factory, millpond_home):
     folder = tmp_path_factory.mktemp("service")
-    cache = {"HF_HUB_CACHE": str(hub_cache(folder / "hub", HUB_NAME, tiny_model))}
+    hub_cache(millpond_home / "hub", HUB_NAME, tiny_model)
     flags = ["--hourly-usd", 3.6, "--local-model", f"tiny={tiny_model}"]
-    with Serving(folder / "home", *flags, environment=os.environ | cache) as serving:
+    with Serving(folder / "home", *flags) as serving:
         yield serving
 
 

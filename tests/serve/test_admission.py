@@ -155,6 +155,13 @@ def test_a_bad_row_of_a_bundle_is_named_as_its_author_knows_it(pond, tiny):
     assert "\n  dataset/train.json, task 2: " in response.json()["message"]
 
 
+def test_a_corrected_bundle_takes_the_place_of_the_first(pond, tiny):
+    pond.ann.ponder.training.stage_artifact(
+        sealed(changed(bundle(tiny), {"payload.sourceTaskset.revision": 9}))
+    )
+    assert post(pond, tiny, bundle(tiny, key="corrected")).is_success
+
+
 def test_staging_is_idempotent_and_verified(pond, tiny):
     stage = pond.ann.ponder.training.stage_artifact
     assert stage(bundle(tiny)) == stage(bundle(tiny))
@@ -209,8 +216,10 @@ def test_bad_rows_refuse_a_job_in_the_users_own_names_unless_skipped(pond, tmp_p
     assert "Dropped 1 bad row." in [line.message for line in pond.ann.client.logs(job.id)]
 
 
-def test_the_short_request_is_checked(start_pond, sums, tiny_model):
+def test_the_short_request_is_checked(start_pond, sums, tiny_model, tmp_path):
     pond = start_pond(allowed_models="allowed/*")
+    (tmp_path / "ragged.csv").write_text("question,answer\na,b\nc\n")
+    ragged = pond.ann.client.upload(tmp_path / "ragged.csv")
     draft = {"trainingFile": pond.ann.client.upload(sums).id, "model": "tiny", "maximumSpendUsd": 1}
     escape = {"baseModel": {"id": "allowed/one", "revision": "../../x"}}
     for changes, *expected in [
@@ -218,16 +227,39 @@ def test_the_short_request_is_checked(start_pond, sums, tiny_model):
         ({"model": "https://127.0.0.1/model"}, 422, "model_not_allowed", "model"),
         ({"model": "allowed/../x"}, 422, "model_not_allowed", "model"),
         ({"model": "other/one"}, 422, "model_not_allowed", "model"),
-        ({"model": "allowed/absent"}, 422, "invalid_model", "job.baseModel"),
+        ({"model": "allowed/absent"}, 422, "invalid_model", "model"),
         ({"model": None, "recipe": escape}, 422, "invalid_model", "model"),
-        ({"model": None}, 422, "invalid_recipe", "model"),
+        ({"model": None}, 422, "invalid_request", "model"),
         ({"settings": {"rank": 0}}, 422, "invalid_recipe", "settings.rank"),
         ({"settings": {"rnak": 1}}, 422, "invalid_request", "settings.rnak"),
-        ({"settings": {"targetModules": ["dwon_proj"]}}, 422, "invalid_recipe", "job.recipe"),
+        ({"settings": {"targetModules": ["dwon_proj"]}}, 422, "invalid_recipe", "settings"),
+        (
+            {"settings": {"chatTemplate": "{% messages"}},
+            422,
+            "invalid_model",
+            "settings.chatTemplate",
+        ),
+        (
+            {"settings": {"templateKwargs": {"a": "\ud800"}}},
+            422,
+            "invalid_recipe",
+            "recipe.millpond",
+        ),
+        (
+            {"model": None, "recipe": {"baseModel": {"id": "\ufeff"}}},
+            422,
+            "invalid_recipe",
+            "recipe.baseModel.id",
+        ),
+        ({"recipe": {"owner": "me"}}, 422, "invalid_recipe", "recipe"),
+        ({"name": "a\0b"}, 422, "invalid_request", "name"),
+        ({"validationFile": ragged.id}, 422, "invalid_data", "validationFile"),
         ({"settings": {"workers": 2}}, 422, "no_matching_offering", "gpuSelection.gpuCount"),
         ({"validationFile": "file-0"}, 404, "file_not_found", "validationFile"),
     ]:
-        response = pond.ann.http.post("/v1/millpond/submissions", json=draft | changes)
+        response = pond.ann.http.post(
+            "/v1/millpond/submissions", content=json.dumps(draft | changes)
+        )
         assert list(refusal(response)) == expected, changes
 
     draft |= {"idempotencyKey": "monday"}

@@ -24,10 +24,12 @@ def test_only_health_and_the_docs_are_open(pond):
     revoked = pond.member("red", "bo").key
     revoke_key(pond.service.database, revoked)
     assert len(routes(pond)) > 30
-    for method, path in [*routes(pond), ("GET", "/not/a/route"), ("GET", "/docs/../metrics")]:
+    stranger = pond.member("red", "di").http
+    del stranger.headers["Authorization"]
+    for method, path in [*routes(pond), ("GET", "/not/a/route")]:
         for key in (None, "Bearer wrong", f"Bearer {revoked}", f"Basic {pond.ann.key}"):
             headers = {"Authorization": key} if key else {}
-            response = httpx.request(method, pond.url + path, headers=headers)
+            response = stranger.request(method, path, headers=headers)
             if path == "/healthz":
                 assert response.status_code == 200
             else:

@@ -199,7 +199,8 @@ def test_a_restart_loses_no_job_and_bills_no_downtime(pond, running, submit):
     assert not pond.ray.attempts  # the old lease has not run out
     pond.tick(3600)
     again = pond.attempt(running, 2)
-    assert again.run.limits.wall_time_ms == 490_000
+    assert again.run.cap.deadline == pytest.approx(pond.now + 490)
+    assert again.folder.is_interrupted(1)
     again.succeed()
     pond.tick()
     pond.tick()
@@ -242,12 +243,16 @@ def test_a_fault_that_would_recur_is_not_retried(pond, running):
     assert pond.ann.ponder.training.logs(running.id)[-1]["level"] == "error"
 
 
-def test_no_message_sends_a_user_to_the_servers_disk(pond, running, tmp_path):
+def test_no_message_sends_a_user_to_the_servers_disk(pond, running, tmp_path, tiny_model):
     folder = pond.attempt(running).folder
-    pond.attempt(running).end(errors.WorkerLostError.of("it died", f"{folder}/ray.log", folder))
+    pond.attempt(running).end(
+        errors.WorkerLostError.of(
+            f"it died over {tiny_model} in {folder}", f"{folder}/ray.log", folder
+        )
+    )
     pond.tick()
     said = json.dumps(pond.ann.ponder.training.logs(running.id))
-    assert "it died" in said
+    assert "it died over tiny" in said
     assert str(tmp_path) not in said
     assert "millpond resume" not in said
 
@@ -257,23 +262,62 @@ def test_a_job_out_of_time_fails_and_keeps_its_adapter(pond, running):
     attempt.publish(2, out_of_time=True)
     attempt.end(errors.WallTimeError.of(500_000, attempt.folder))
     pond.tick()
-    assert "time limit of 500 seconds" in read(pond, running)["terminalReason"]
+    assert "cap of 500 seconds" in read(pond, running)["terminalReason"]
     assert "adapter" in [output.kind for output in pond.ann.client.outputs(running.id).outputs]
 
 
 def test_a_driver_that_hangs_past_its_time_is_ended(pond, running):
-    pond.tick(600)
+    pond.tick(491)
     assert pond.attempt(running).was_told_to_end
     pond.attempt(running).die()
     pond.tick()
     assert read(pond, running)["terminalReason"].startswith("wall_time_exceeded")
 
 
-def test_a_queued_job_whose_hardware_has_gone_says_so(pond, submit):
+def test_a_job_whose_hardware_is_away_waits_aside_and_only_so_long(pond, submit):
     job = submit()
     pond.ray.gpus = 1
     pond.tick()
+    other = submit()
+    pond.tick(900)
+    assert [read(pond, one)["state"] for one in (job, other)] == ["queued", "provisioning"]
+    assert pond.ann.client.logs(job.id)[-1].message == "Waiting for the offering local-cpu."
+    pond.tick(1)
     assert read(pond, job)["terminalReason"].startswith("offering_withdrawn")
+
+
+def test_a_job_that_cannot_be_started_gives_its_gpu_up(pond, submit, caplog):
+    job = submit()
+    pond.service.storage("red").remove_folder("tokens")
+    pond.tick()
+    other = submit(rank=2)
+    pond.service.storage("red").write(f"jobs/{job.id}", b"a file, where its folder should be")
+    pond.tick(901)
+    pond.tick()
+    assert read(pond, job)["terminalReason"].startswith("service_failed")
+    assert (receipt(pond, job)["spendUsd"], read(pond, other)["state"]) == (0, "provisioning")
+    assert len(caplog.records) == 1
+    caplog.clear()
+
+
+def test_a_job_whose_folder_cannot_be_read_can_still_be_cancelled(pond, running, caplog):
+    attempt = pond.attempt(running)
+    number = len(attempt.folder.storage.names_in("attempts/1/events")) + 1
+    attempt.folder.storage.write(f"attempts/1/events/{number:06}.jsonl", b'{"cut sho')
+    pond.ann.client.cancel(running.id)
+    pond.tick()
+    assert attempt.was_told_to_end
+    attempt.die()
+    pond.tick(901)
+    assert (read(pond, running)["state"], receipt(pond, running)["spendUsd"]) == ("cancelled", 0.01)
+    caplog.clear()
+
+
+def test_a_cancel_that_comes_too_late_changes_nothing(pond, running):
+    pond.attempt(running).succeed()
+    pond.ann.client.cancel(running.id)
+    pond.tick()
+    assert read(pond, running)["state"] == pond.ann.client.result(running.id).status == "succeeded"
 
 
 def test_paging(pond, running, submit):

@@ -82,6 +82,19 @@ def test_a_check_lists_every_fault_and_saves_nothing(pond, tiny):
     assert models.configuration_candidates()[0]["preference"]["modelId"] == "tiny"
 
 
+def test_the_same_first_save_at_once_makes_one_project(pond, tiny):
+    with ThreadPoolExecutor(6) as pool:
+        saved = list(pool.map(pond.ann.ponder.models.save_configuration, [project_save(tiny)] * 6))
+    assert saved == pond.ann.ponder.models.list() * 6
+
+
+@pytest.mark.parametrize("name", ["\ufeff", "\ud800", 7, "x" * 300])
+def test_an_odd_model_in_a_recipe_is_a_finding(name, start_pond, tiny):
+    save = project_save(None, recipe=changed(recipe(tiny), {"baseModel.id": name}))
+    checked = start_pond().ann.ponder.models.check_configuration(save)
+    assert not checked["canSave"]
+
+
 def test_a_preparation_spends_only_when_started_and_only_once(pond, tiny, sums):
     training, upload = pond.ann.ponder.training, pond.ann.client.upload(sums)
     setup = {

@@ -10,13 +10,20 @@ from pathlib import Path
 from millpond_platform import errors
 from millpond_platform.data.request import DataRequest
 from millpond_platform.observer import Observer
-from millpond_platform.runs.execution import Hardware, choose_execution
+from millpond_platform.runs.execution import Hardware, Rates, choose_execution
 from millpond_platform.runs.folder import Placement, Run, RunFolder
 from millpond_platform.runs.prepare import check, make_plan
 from millpond_platform.runs.request import build_recipe
 from millpond_platform.settings import Settings
 
-CPU = Hardware("cpu", "a test CPU", 16 << 30, native_bf16=False, cores=2)
+CPU = Hardware(
+    "cpu",
+    "a test CPU",
+    16 << 30,
+    native_bf16=False,
+    cores=2,
+    rates=Rates(2e11, None, 2e10, 1e-5, 2e-7, 2),
+)
 
 
 def prepare(model, data, *, recipe=None, held_out=(), template=None, scratch=None, **flags):

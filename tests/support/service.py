@@ -4,6 +4,7 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import httpx
 import ponder_sdk
@@ -18,7 +19,6 @@ from millpond_platform.runs.folder import RunFolder
 from millpond_platform.store.keys import Caller, create_key
 from millpond_serve.api import build_api
 from millpond_serve.reconciler import Reconciler
-from support.cluster import wait_until
 from support.runs import CPU, free_port
 
 
@@ -26,16 +26,27 @@ class Member:
     """One user, with three clients."""
 
     def __init__(self, url, key, team):
-        self.key, self.team = key, team
-        self.http = httpx.Client(
-            base_url=url, headers={"Authorization": f"Bearer {key}"}, timeout=120
-        )
-        self.client = Client(url, key)
-        self.ponder = ponder_sdk.Client(base_url=url, api_key=key, team_id=team, timeout=120)
+        self.url, self.key, self.team = url, key, team
+        self._clients = ExitStack()
+        self.close = self._clients.close
 
-    def close(self):
-        for client in (self.http, self.client, self.ponder):
-            client.close()
+    @cached_property
+    def http(self):
+        headers = {"Authorization": f"Bearer {self.key}"}
+        return self._clients.enter_context(
+            httpx.Client(base_url=self.url, headers=headers, timeout=120)
+        )
+
+    @cached_property
+    def client(self):
+        return self._clients.enter_context(Client(self.url, self.key))
+
+    @cached_property
+    def ponder(self):
+        client = ponder_sdk.Client(
+            base_url=self.url, api_key=self.key, team_id=self.team, timeout=120
+        )
+        return self._clients.enter_context(client)
 
 
 def refusal(response):
@@ -63,15 +74,15 @@ class ScriptedAttempt:
         self.run = self.folder.run()
         self._writer = events.EventWriter(self.folder.storage, self.number)
 
-    def train(self, first, last):
+    def train(self, first, last, **figures):
         start = events.Started(
             from_step=first - 1, execution=self.run.execution, base_weight_bytes=1
         )
         self.emit(events.Placed(), start)
-        self.step(first, last)
+        self.step(first, last, **figures)
 
-    def step(self, first, last):
-        figures = {"gradient_norm": 1, "learning_rate": 0.1, "tokens": 10, "seconds": 0.5}
+    def step(self, first, last, tokens=10, seconds=1e-3):
+        figures = {"gradient_norm": 1, "learning_rate": 0.1, "tokens": tokens, "seconds": seconds}
         for step in range(first, last + 1):
             self.emit(events.Stepped(step=step, loss=1 / step, peak_memory_bytes=1, **figures))
 
@@ -91,10 +102,11 @@ class ScriptedAttempt:
         self.folder.end_attempt(self.run.plan, error)
         self.die()
 
-    def succeed(self):
+    def succeed(self, **figures):
         steps = self.run.plan.schedule.steps
-        self.train(1, steps)
+        self.train(1, steps, **figures)
         self.publish(steps)
+        self.emit(events.Timed(part="publication", seconds=1, ended_at=self.clock() - 2))
         self.end()
 
     def die(self):
@@ -174,7 +186,8 @@ def _listening(api):
     thread = threading.Thread(target=server.run)
     thread.start()
     try:
-        wait_until(lambda: server.started)
+        while thread.is_alive() and not server.started:
+            time.sleep(0.01)
         yield f"http://127.0.0.1:{port}"
     finally:
         server.should_exit = server.force_exit = True

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from millpond_platform.runs.events import EventReader, Note, Started
-from millpond_platform.runs.folder import RunFolder
+from millpond_platform.runs.folder import Cap, RunFolder
+from millpond_platform.runs.result import Failure
 from support.models import save_model
 from support.oracle import losses_in_stock_peft, train_plainly
 from support.rows import read_jsonl, user, write_jsonl
@@ -59,6 +61,15 @@ RESUMED = {
     ]
 }
 OTHER_MODELS = {"gpt2": {}, "qwen2": {"workers": 2, "zero": 3}, "lfm2": {"workers": 2}}
+NO_TIME = dict.fromkeys(
+    [f"{part}_seconds" for part in ("release", "publication", "checkpoint", "evaluation", "step")],
+    0,
+)
+CAPS = {
+    "long evaluation": {"evaluation_seconds": 5_000},
+    "long steps": {"step_seconds": 9_000},
+    "no time": {"release_seconds": 10_000},
+}
 
 
 @pytest.fixture(scope="module")
@@ -85,9 +96,19 @@ def runs(tmp_path_factory, tiny_model, sums):
             "epochs": 100,
             "batch_size": 1,
             "workers": 2,
-            "recipe": {"resourceLimits": {"wallTimeMs": 6000}},
+            "recipe": {"resourceLimits": {"wallTimeMs": 10_000}},
         },
     )
+    for name, hints in CAPS.items():
+        add(name, PLAN | {"workers": 2, "samples": 1})
+        cap = Cap(
+            deadline=time.time() + 10_000,
+            failure=Failure(code="cap", message=""),
+            **NO_TIME | hints,
+        )
+        made[name].storage.write(
+            "run.json", made[name].run().model_copy(update={"cap": cap}).to_json()
+        )
     add("frozen", DROPOUT | {"recipe": {"dataset": {"validationSplit": "frozen_eval"}}})
     ping = write_jsonl(root / "ping.jsonl", [{"prompt": "ping", "completion": "pong"}])
     gemma = save_model(root / "gemma", "llama", "gemma")
@@ -250,6 +271,17 @@ def test_at_the_time_limit_both_workers_stop_with_a_checkpoint_and_an_adapter(ru
     assert published.out_of_time
     assert 0 < published.step < folder.run().plan.schedule.steps
     assert folder.checkpoints(folder.run().plan).latest(print).manifest.step == published.step
+
+
+def test_under_a_cap_steps_come_before_measurements(runs):
+    for name in ("long evaluation", "long steps"):
+        result = runs[name].result()
+        assert (result.steps, result.baseline_loss) == (result.planned_steps, None)
+        assert result.adapter_sha256 == runs["long steps"].result().adapter_sha256 is not None
+    assert 0 in runs["long evaluation"].history().samples
+    assert 0 not in runs["long steps"].history().samples
+    spent = runs["no time"].result()
+    assert (spent.error.code, spent.steps, spent.adapter_sha256) == ("wall_time_exceeded", 0, None)
 
 
 def test_the_exported_folder_alone_prompts_and_stops_as_in_training(runs):

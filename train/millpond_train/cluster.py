@@ -92,9 +92,9 @@ def workers_unavailable(workers: int, resource: str, seconds: float) -> WorkersU
 def _this_machine(workers: int) -> Cluster:
     import torch
 
-    from millpond_train.hardware import probe
+    from millpond_train.hardware import probe_apart
 
-    hardware = probe()
+    hardware = probe_apart()
     gpus = torch.cuda.device_count() if hardware.device == "cuda" else 0
     placement = _placement("This machine", workers, gpus, hardware.cores)
     return Cluster(hardware, placement, PrivateRay(hardware.cores))

@@ -1,6 +1,7 @@
 """What the workers must agree on after each step, so that none ever waits alone."""
 
 import time
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -8,12 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from millpond_platform.runs.checkpoints import SECONDS_BETWEEN_CHECKPOINTS
 from millpond_platform.runs.folder import Run, RunFolder
 from millpond_train import hardware
 
-_SECONDS_BETWEEN_CHECKPOINTS = 300
 _SECONDS_BETWEEN_LOOKS = 1  # for the markers, which may be in a bucket
-_SECONDS_TO_PUBLISH = 2
+_SECONDS_TO_PUBLISH = 2.0
+_SECONDS_OF_SLACK = 1  # so that a little jitter does not cost the last evaluation
+_MARGIN = 1.25
 
 
 class Verdict(IntEnum):
@@ -26,6 +29,10 @@ class Verdict(IntEnum):
     OVER_MEMORY = 4
 
 
+class NoTimeError(Exception):
+    """Raised on all workers at once, to leave work that the run can do without."""
+
+
 class Agreement(NamedTuple):
     loss: float
     verdict: Verdict
@@ -35,23 +42,53 @@ class Agreement(NamedTuple):
 
 
 class Control:
-    def __init__(self, folder: RunFolder, attempt: int, run: Run, placed_at: float) -> None:
-        self._folder, self._attempt, self._run = folder, attempt, run
+    def __init__(
+        self, folder: RunFolder, attempt: int, run: Run, placed_at: float, device: torch.device
+    ) -> None:
+        self._folder, self._attempt, self._run, self._device = folder, attempt, run, device
         self._deadline = placed_at + run.limits.wall_time_ms / 1000
+        self._publication_seconds = _SECONDS_TO_PUBLISH
         self._looked_at = -float("inf")
         self._checkpointed_at = time.monotonic()
         self._told = Verdict.GO_ON
         self._longest_step = 0.0
-        self.evaluation_seconds = 0.0
-        self.checkpoint_seconds = 0.0
+        self._next_step = self.evaluation_seconds = self.checkpoint_seconds = 0.0
+        if cap := run.cap:
+            self._deadline = min(self._deadline, time.monotonic() + cap.seconds_to_work())
+            self._publication_seconds = max(_SECONDS_TO_PUBLISH, cap.publication_seconds)
+            self._next_step, self.checkpoint_seconds = cap.step_seconds, cap.checkpoint_seconds
+            self.evaluation_seconds = cap.evaluation_seconds
 
-    def agree(self, step: int, loss_share: Tensor, step_seconds: float) -> Agreement:
-        self._longest_step = max(self._longest_step, step_seconds)
+    def note_step(self, seconds: float, growth: float) -> None:
+        """`growth` is the next step's tokens over this one's."""
+        self._longest_step = max(self._longest_step, seconds)
+        self._next_step = max(self._longest_step, seconds * growth)
+
+    def guard(self, *, before_steps: bool, expected: float = 0) -> Callable[[], None]:
+        """Gives a collective to call between pieces of work. It raises while there is still time
+        to publish, and if the steps are yet to come, to make and save one."""
+        kept = self._next_step + 2 * self.checkpoint_seconds if before_steps else 0
+        called_at, longest_piece = time.monotonic(), 0.0
+
+        def check(ahead: float = 0) -> None:
+            nonlocal called_at, longest_piece
+            now = time.monotonic()
+            called_at, longest_piece = now, max(longest_piece, now - called_at)
+            is_late = not self._has_time_for(kept + max(ahead, longest_piece))
+            anyone = torch.tensor(float(is_late), device=self._device)
+            dist.all_reduce(anyone)
+            if anyone:
+                raise NoTimeError
+
+        check(expected)
+        return check
+
+    def agree(self, step: int, loss_share: Tensor) -> Agreement:
         every = self._run.settings.checkpoint_every
         waited = time.monotonic() - self._checkpointed_at
         mine = [
-            self._my_verdict(),
-            step % every == 0 if every else waited > _SECONDS_BETWEEN_CHECKPOINTS,
+            self._my_verdict(step),
+            step % every == 0 if every else waited > SECONDS_BETWEEN_CHECKPOINTS,
             hardware.peak_host_bytes(),
             hardware.peak_device_bytes(loss_share.device),
         ]
@@ -65,7 +102,7 @@ class Control:
             self._checkpointed_at = time.monotonic()
         return Agreement(sum(losses), verdict, any(due), int(sum(host)), int(max(device)))
 
-    def _my_verdict(self) -> Verdict:
+    def _my_verdict(self, step: int) -> Verdict:
         now = time.monotonic()
         if now - self._looked_at > _SECONDS_BETWEEN_LOOKS:
             self._looked_at = now
@@ -73,7 +110,12 @@ class Control:
                 self._told = Verdict.INTERRUPTED
             elif self._folder.is_told_to_stop():
                 self._told = Verdict.STOP
-        # Before the next chance to stop come at most a checkpoint, a validation and a step.
-        ahead = self._longest_step + 2 * (self.evaluation_seconds + self.checkpoint_seconds)
-        in_time = now + 1.25 * ahead + _SECONDS_TO_PUBLISH < self._deadline
+        # Going on means a checkpoint that is due, a step, the last checkpoint and an evaluation.
+        # A first step is always worth trying: without it there is nothing to keep.
+        ahead = self._next_step + 2 * self.checkpoint_seconds + self.evaluation_seconds
+        ahead += _SECONDS_OF_SLACK
+        in_time = self._has_time_for(ahead if step else 0)
         return max(self._told, Verdict.GO_ON if in_time else Verdict.OUT_OF_TIME)
+
+    def _has_time_for(self, seconds: float) -> bool:
+        return time.monotonic() + _MARGIN * seconds + self._publication_seconds < self._deadline

@@ -11,10 +11,12 @@ from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.exceptions import WorkerGroupError
 
 from millpond_platform.errors import (
+    CapError,
     MillpondError,
     RunInterruptedError,
     WallTimeError,
     WorkerLostError,
+    how_to_go_on,
 )
 from millpond_platform.runs.events import Event, EventReader, Note, Placed, Published, Started
 from millpond_platform.runs.execution import Execution
@@ -56,7 +58,7 @@ def run_attempt(
     if watchdog.published and not watchdog.published.out_of_time:
         return None
     if watchdog.published:
-        return WallTimeError.of(run.limits.wall_time_ms, folder)
+        return watchdog.out_of_time()
     if watchdog.verdict:
         return watchdog.verdict
     if signals.count:
@@ -64,7 +66,7 @@ def run_attempt(
     causes = list(crash.worker_failures.values()) if isinstance(crash, WorkerGroupError) else []
     for cause in causes:
         if isinstance(cause, MillpondError):
-            return cause
+            return watchdog.out_of_time() if isinstance(cause, WallTimeError) else cause
     return WorkerLostError.of(_summary(next(iter(causes), crash)), f"{folder}/{log}", folder)
 
 
@@ -130,10 +132,22 @@ class _Watchdog:
         self.published: Published | None = None
         self.verdict: MillpondError | None = None
 
+    def out_of_time(self) -> MillpondError:
+        """For whichever comes first, the cap or the recipe's own limit."""
+        cap = self._run.cap
+        if cap and cap.seconds_to_work() < self._own_seconds_left():
+            return CapError(cap.failure.code, f"{cap.failure.message} {how_to_go_on(self._folder)}")
+        return WallTimeError.of(self._run.limits.wall_time_ms, self._folder)
+
+    def _own_seconds_left(self) -> float:
+        used = 0 if self._placed_at is None else time.monotonic() - self._placed_at
+        return self._run.limits.wall_time_ms / 1000 - used
+
     def fit(self, trainer: AbortableTrainer) -> None:
-        if self._signals.count:
-            return
         self._submitted_at = time.monotonic()
+        self.verdict = self._reason_to_abort()
+        if self._signals.count or self.verdict:
+            return
         finished = threading.Event()
         thread = threading.Thread(target=self._watch, args=(trainer, finished), daemon=True)
         thread.start()
@@ -188,10 +202,9 @@ class _Watchdog:
             in_time = now - self._interrupted_at < _SECONDS_TO_CHECKPOINT
             if not (self._is_training and in_time and self._signals.count == 1):
                 return RunInterruptedError.of(self._folder)
-        if self._placed_at is None:
-            if now - self._submitted_at > self._wait_seconds:
-                resource = run.placement.resource
-                return workers_unavailable(run.execution.workers, resource, self._wait_seconds)
-        elif now - self._placed_at > run.limits.wall_time_ms / 1000:
-            return WallTimeError.of(run.limits.wall_time_ms, self._folder)
+        if self._own_seconds_left() < 0 or (run.cap and run.cap.seconds_to_work() < 0):
+            return self.out_of_time()
+        if self._placed_at is None and now - self._submitted_at > self._wait_seconds:
+            resource = run.placement.resource
+            return workers_unavailable(run.execution.workers, resource, self._wait_seconds)
         return None

@@ -1,6 +1,6 @@
 """The model under DeepSpeed ZeRO: one optimiser step, and a state that any Execution can load."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,10 +71,11 @@ class Engine:
         return self._update(self._my_batches(examples), trained, learning_rate)
 
     @torch.no_grad()
-    def summed_loss(self, examples: Sequence[Example]) -> float:
+    def summed_loss(self, examples: Sequence[Example], check_time: Callable[[], None]) -> float:
         self.model.eval()
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         for batch in self._my_batches(examples):
+            check_time()
             total += self._deepspeed(to_device(batch, self.device)).total * batch.weight
         dist.all_reduce(total)
         return total.item()

@@ -1,16 +1,38 @@
 """Looks at the machine that this process is on."""
 
+import multiprocessing
 import platform
 import resource
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
 from millpond_platform.runs.execution import Hardware
 from millpond_train import ray_internals
+from millpond_train.rates import measure_rates
 
 
 def probe() -> Hardware:
+    """On a GPU this leaves a context behind, so call it in a process that then ends."""
+    hardware = _describe()
+    with suppress(
+        RuntimeError
+    ):  # a GPU that is full, say; estimates then say that they cannot tell
+        return replace(hardware, rates=measure_rates(hardware))
+    return hardware
+
+
+def probe_apart() -> Hardware:
+    if not torch.cuda.is_available():
+        return probe()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(probe).result()
+
+
+def _describe() -> Hardware:
     cores = ray_internals.usable_cores()
     if torch.cuda.is_available():
         gpu = torch.cuda.get_device_properties(0)

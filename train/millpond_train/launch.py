@@ -1,23 +1,41 @@
 """Starts a new run, or goes on with one, without the service."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from millpond_platform.contracts.recipe import SftRecipe
 from millpond_platform.data.request import DataRequest
+from millpond_platform.data.tokens import Tokens
 from millpond_platform.errors import StorageError
 from millpond_platform.observer import Observer
 from millpond_platform.runs.architecture import read_shape
 from millpond_platform.runs.events import Event
 from millpond_platform.runs.execution import Hardware, choose_execution
-from millpond_platform.runs.folder import Run, RunFolder
+from millpond_platform.runs.folder import Cap, Run, RunFolder
 from millpond_platform.runs.model import find_model, find_pinned
 from millpond_platform.runs.prepare import check, make_plan
 from millpond_platform.runs.result import Result
+from millpond_platform.runs.shape import ModelShape
 from millpond_platform.settings import Settings
 from millpond_train.cluster import Cluster, find_cluster
 
 
+class Sizing(NamedTuple):
+    """What it takes to work out how long a run will be."""
+
+    run: Run
+    train: Tokens
+    held_out: Tokens
+    shape: ModelShape
+    hardware: Hardware
+    must_download: bool
+
+
 class Audience(Protocol):
+    is_capped: bool
+
+    def foresee(self, sizing: Sizing, *, is_resumed: bool) -> Cap | None:
+        """Called before anything is written, so it may still refuse the run."""
+
     def begin(self, run: Run, hardware: Hardware) -> None: ...
 
     def event(self, event: Event) -> None: ...
@@ -44,9 +62,6 @@ def train(
             limits,
             observer.note,
         )
-        if cluster.is_private:
-            observer.status("Fetching the model")
-            checked.model.fetch_weights()
         run = Run(
             plan=prepared.plan,
             limits=limits,
@@ -54,6 +69,16 @@ def train(
             execution=execution,
             placement=cluster.placement,
         )
+        model = checked.model
+        must_download = bool(model.commit) and not model.has_weights()
+        sizing = Sizing(
+            run, prepared.train, prepared.held_out, checked.shape, cluster.hardware, must_download
+        )
+        run = run.model_copy(update={"cap": audience.foresee(sizing, is_resumed=False)})
+        # Under a cap the worker fetches them, where the watchdog can end a slow download.
+        if not model.commit or (cluster.is_private and not run.cap):
+            observer.status("Fetching the model")
+            model.fetch_weights()
         with folder.locked():
             folder.create(run, prepared.train, prepared.held_out, prepared.template)
             return _attempt(folder, run, cluster, settings, audience)
@@ -75,17 +100,20 @@ def resume(
         folder.verify(run.plan)
         wishes = run.settings.model_copy(update={"workers": workers or run.execution.workers})
         with find_cluster(wishes.workers, settings.worker_wait_seconds, observer) as cluster:
-            pin, execution = run.plan.base_model, run.execution
-            if cluster.is_private:
+            pin, execution, hardware = run.plan.base_model, run.execution, cluster.hardware
+            if cluster.is_private and not audience.is_capped:
                 find_pinned(pin)
-            if not execution.suits(cluster.hardware, wishes):
-                model = find_model(pin.id, pin.revision)
-                shape, tokens = read_shape(model.id, model.folder), folder.train_tokens(run.plan)
+            model = find_model(pin.id, pin.revision)
+            shape, tokens = read_shape(model.id, model.folder), folder.train_tokens(run.plan)
+            if not execution.suits(hardware, wishes):
                 execution = choose_execution(
-                    run.plan, tokens, shape, cluster.hardware, wishes, run.limits, observer.note
+                    run.plan, tokens, shape, hardware, wishes, run.limits, observer.note
                 )
             changes = {"settings": wishes, "execution": execution, "placement": cluster.placement}
-            return _attempt(folder, run.model_copy(update=changes), cluster, settings, audience)
+            run, held_out = run.model_copy(update=changes), folder.held_out_tokens(run.plan)
+            sizing = Sizing(run, tokens, held_out, shape, hardware, not model.has_weights())
+            run = run.model_copy(update={"cap": audience.foresee(sizing, is_resumed=True)})
+            return _attempt(folder, run, cluster, settings, audience)
 
 
 def _attempt(

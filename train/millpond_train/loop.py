@@ -20,7 +20,7 @@ from millpond_platform.runs import events
 from millpond_platform.runs.folder import RunFolder
 from millpond_platform.runs.memory import GIB
 from millpond_platform.runs.model import find_pinned
-from millpond_train.control import Agreement, Control, Verdict
+from millpond_train.control import Agreement, Control, NoTimeError, Verdict
 from millpond_train.engine import Engine
 from millpond_train.evaluate import held_out_loss
 from millpond_train.export import write_adapter
@@ -37,14 +37,16 @@ class Attempt:
         torch.set_num_threads(run.execution.threads)
         self._held_out = folder.held_out_tokens(plan)
         self._checkpoints = folder.checkpoints(plan)
-        self._files, tokenizer_files = find_pinned(plan.base_model)
-        self._tokenizer = load_tokenizer(tokenizer_files)
-        self._tokenizer.chat_template = folder.template(plan) or None
-        self._engine = Engine(self._files.folder, plan, run.execution)
-        for path, reason in self._engine.drop_wrong_paths().items():
-            self._note(f"The fast path {path} is off for this model: {reason}.")
+        with writer.timing("download"):
+            self._files, tokenizer_files = find_pinned(plan.base_model)
+        with writer.timing("load"):
+            self._tokenizer = load_tokenizer(tokenizer_files)
+            self._tokenizer.chat_template = folder.template(plan) or None
+            self._engine = Engine(self._files.folder, plan, run.execution)
+            for path, reason in self._engine.drop_wrong_paths().items():
+                self._note(f"The fast path {path} is off for this model: {reason}.")
         self._execution = self._engine.execution
-        self._control = Control(folder, number, run, placed_at)
+        self._control = Control(folder, number, run, placed_at, self._engine.device)
         self._losses: dict[int, float] = {}
         self._saved_step = 0
 
@@ -62,7 +64,10 @@ class Attempt:
             examples = tokens.examples_of(schedule.rows_of(step))
             learning_rate = schedule.learning_rate(step)
             update = self._engine.step(step, examples, learning_rate)
-            agreed = self._control.agree(step, update.loss, time.perf_counter() - began)
+            size = tokens.count_in(schedule.rows_of(step))
+            growth = tokens.count_in(schedule.rows_of(step + 1)) / size
+            self._control.note_step(time.perf_counter() - began, growth)
+            agreed = self._control.agree(step, update.loss)
             _require_finite(step, loss=agreed.loss, gradient=update.gradient_norm)
             self._events.emit(
                 events.Stepped(
@@ -70,13 +75,13 @@ class Attempt:
                     loss=agreed.loss,
                     gradient_norm=update.gradient_norm,
                     learning_rate=learning_rate,
-                    tokens=sum(len(example.tokens) for example in examples),
+                    tokens=size,
                     seconds=time.perf_counter() - began,
                     peak_memory_bytes=agreed.device_bytes,
                 )
             )
             if step in validation_steps and agreed.verdict is Verdict.GO_ON:
-                self._evaluate(step)
+                self._evaluate(step, before_steps=True)
             if agreed.checkpoint_is_due:
                 self._save(step)
         self._save(step)
@@ -99,7 +104,7 @@ class Attempt:
         # The agreement also keeps this attempt's first events out of a slower worker's history.
         if self._agree_without_a_step(step).verdict is Verdict.GO_ON:
             if not baseline:
-                self._evaluate(0)
+                self._evaluate(0, before_steps=True)
             if 0 not in history.samples:
                 self._sample(0)
         if checkpoint:
@@ -125,48 +130,70 @@ class Attempt:
             if agreed.verdict is Verdict.STOP:
                 raise RunInterruptedError.of(self._folder)
             raise WallTimeError.of(self._run.limits.wall_time_ms, self._folder)
-        self._evaluate(step)
-        if agreed.verdict is not Verdict.OUT_OF_TIME:
+        was_cut_short = unfinished and agreed.verdict is Verdict.OUT_OF_TIME
+        was_evaluated = self._evaluate(step, before_steps=False)
+        if was_evaluated and not was_cut_short:
             self._sample(step)
-        self._publish(step, out_of_time=unfinished and agreed.verdict is Verdict.OUT_OF_TIME)
+        with self._events.timing("publication"):
+            self._publish(step, out_of_time=was_cut_short or not was_evaluated)
 
     def _agree_without_a_step(self, step: int) -> Agreement:
         nothing = torch.zeros((), dtype=torch.float64, device=self._engine.device)
-        return self._control.agree(step, nothing, 0.0)
+        return self._control.agree(step, nothing)
 
-    def _evaluate(self, step: int) -> None:
-        if self._held_out.rows:
-            began = time.perf_counter()
-            loss = self._losses[step] = held_out_loss(self._engine, self._held_out)
-            _require_finite(step, **{"held-out loss": loss})
-            seconds = self._control.evaluation_seconds = time.perf_counter() - began
-            self._events.emit(events.Evaluated(step=step, loss=loss, seconds=seconds))
+    def _evaluate(self, step: int, *, before_steps: bool) -> bool:
+        """Says whether there was time for it."""
+        if not self._held_out.rows:
+            return True
+        began = time.perf_counter()
+        # Time is better spent on steps than on a loss that the last one could not be set beside.
+        expected = 2 * self._control.evaluation_seconds if before_steps else 0
+        try:
+            check_time = self._control.guard(before_steps=before_steps, expected=expected)
+            loss = self._losses[step] = held_out_loss(self._engine, self._held_out, check_time)
+        except NoTimeError:
+            self._note(f"There was no time to measure the held-out loss at step {step:,}.")
+            if not step:
+                self._control.evaluation_seconds = 0
+            return False
+        _require_finite(step, **{"held-out loss": loss})
+        seconds = self._control.evaluation_seconds = time.perf_counter() - began
+        self._events.emit(events.Evaluated(step=step, loss=loss, seconds=seconds))
+        return True
 
     def _sample(self, step: int) -> None:
-        if count := self._run.settings.samples:
-            replies = sample_replies(
-                self._engine,
-                self._held_out,
-                self._plan,
-                self._tokenizer,
-                count=count,
-                token_budget=self._execution.token_budget,
-            )
+        if not (count := self._run.settings.samples):
+            return
+        try:
+            with self._events.timing("sampling"):
+                replies = sample_replies(
+                    self._engine,
+                    self._held_out,
+                    self._plan,
+                    self._tokenizer,
+                    count=count,
+                    token_budget=self._execution.token_budget,
+                    check_time=self._control.guard(before_steps=not step),
+                )
+        except NoTimeError:
+            self._note(f"There was no time to generate the sample replies at step {step:,}.")
+        else:
             self._events.emit(events.Sampled(step=step, replies=replies))
 
     def _save(self, step: int) -> None:
         if step == self._saved_step:
             return
         began = time.perf_counter()
-        state = self._engine.state()
-        if not all(tensor.isfinite().all() for tensor in state.values()):
-            _require_finite(step, adapter=math.nan)
-        if self._engine.rank == 0:
-            # The step's own event must be on disk first, or a resumed run's metrics would lack it.
-            self._events.flush()
-            name = self._checkpoints.save(step, self._number, self._execution, save(state))
-            self._events.emit(events.Checkpointed(step=step, name=name))
-        dist.barrier()  # a worker that ended first would take the writer down with it
+        with self._events.timing("checkpoint"):
+            state = self._engine.state()
+            if not all(tensor.isfinite().all() for tensor in state.values()):
+                _require_finite(step, adapter=math.nan)
+            if self._engine.rank == 0:
+                # The step's own event must be on disk first, or a resumed run would lack it.
+                self._events.flush()
+                name = self._checkpoints.save(step, self._number, self._execution, save(state))
+                self._events.emit(events.Checkpointed(step=step, name=name))
+            dist.barrier()  # a worker that ended first would take the writer down with it
         self._saved_step = step
         self._control.checkpoint_seconds = time.perf_counter() - began
 

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from millpond.cli import operator, remote
-from millpond.cli.flags import DataFlags, Json, with_data_flags
+from millpond.cli import money, operator, remote
+from millpond.cli.flags import DataFlags, HourlyUsd, Json, MaxSeconds, MaxUsd, with_data_flags
 from millpond.cli.terminal import INTERRUPTED, REFUSED, Terminal
 from millpond_platform.errors import InputError, MillpondError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(remote.commands)
+app.add_typer(money.commands)
 app.add_typer(operator.commands)
 
 
@@ -65,15 +66,20 @@ def train(
     context: typer.Context,
     flags: DataFlags,
     out: Annotated[str, typer.Option(metavar="DIR", help="The run folder: a new path or bucket.")],
+    max_usd: MaxUsd = None,
+    max_seconds: MaxSeconds = None,
+    hourly_usd: HourlyUsd = None,
     as_json: Json = False,
 ) -> int:
     """Train an adapter: on the Ray cluster that this is submitted to, else on a private Ray."""
+    from millpond.cli.budget import LocalBudget
     from millpond_platform.runs.folder import RunFolder
     from millpond_platform.settings import read_settings
 
     terminal: Terminal = context.obj
     recipe = flags.recipe(terminal)
-    data, settings = flags.data_request(recipe), read_settings()
+    data, settings = flags.data_request(recipe), read_settings(hourly_usd=hourly_usd)
+    budget = LocalBudget(terminal, settings, max_usd, max_seconds)
     folder = RunFolder(out)
     folder.check_is_free()
     terminal.status("Reading the model's tokenizer")
@@ -81,7 +87,7 @@ def train(
     from millpond.cli.run_view import RunView
     from millpond_train import launch
 
-    view = RunView(terminal, folder)
+    view = RunView(terminal, folder, budget)
     return view.finish(launch.train(recipe, data, folder, settings, terminal, view), as_json)
 
 
@@ -92,18 +98,22 @@ def resume(
     workers: Annotated[
         int | None, typer.Option(min=1, max=2, help="[default: as many as before]")
     ] = None,
+    max_usd: MaxUsd = None,
+    max_seconds: MaxSeconds = None,
+    hourly_usd: HourlyUsd = None,
     as_json: Json = False,
 ) -> int:
     """Go on from a run's last whole checkpoint."""
+    from millpond.cli.budget import LocalBudget
     from millpond.cli.run_view import RunView
     from millpond_platform.runs.folder import RunFolder
     from millpond_platform.settings import read_settings
     from millpond_train import launch
 
     terminal: Terminal = context.obj
-    run_folder = RunFolder(folder)
-    view = RunView(terminal, run_folder)
-    return view.finish(launch.resume(run_folder, workers, read_settings(), terminal, view), as_json)
+    run_folder, settings = RunFolder(folder), read_settings(hourly_usd=hourly_usd)
+    view = RunView(terminal, run_folder, LocalBudget(terminal, settings, max_usd, max_seconds))
+    return view.finish(launch.resume(run_folder, workers, settings, terminal, view), as_json)
 
 
 def run(arguments: list[str]) -> int:

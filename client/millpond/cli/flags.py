@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from millpond_platform.errors import RecipeError
+from millpond_platform.errors import InputError, RecipeError
 from millpond_platform.observer import Observer
 
 if TYPE_CHECKING:
@@ -18,7 +18,20 @@ if TYPE_CHECKING:
     from millpond_platform.data.request import DataRequest
 
 
+_MOST_USD = 1_000_000_000
+
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
+
+MaxUsd = Annotated[float | None, typer.Option(min=0, help="The most that the run may cost.")]
+MaxSeconds = Annotated[int | None, typer.Option(min=1, help="The longest that it may take.")]
+HourlyUsd = Annotated[
+    float | None, typer.Option(help="The price of one GPU, or of the CPU. [default: 0]")
+]
+
+
+def require_amount(flag: str, amount: float | None) -> None:
+    if amount is not None and not abs(amount) <= _MOST_USD:  # which a NaN is not either
+        raise InputError(f"{flag} is {amount}. Give an amount of up to {_MOST_USD:,} dollars.")
 
 
 def _flag(text: str, *names: str, metavar: str | None = None) -> Any:

@@ -1,10 +1,15 @@
 """Shows the service's jobs."""
 
+from contextlib import suppress
 from datetime import datetime
 
-from millpond.cli.terminal import Terminal, literal, usd
+from millpond.cli.estimate_view import duration, phase_name, price
+from millpond.cli.sample_view import show_samples
+from millpond.cli.terminal import Terminal, literal
 from millpond.client import Client
 from millpond_platform.contracts.job import Job, JobPage, NamedJob, State
+from millpond_platform.errors import InputError
+from millpond_platform.pricing.money import usd
 
 
 def follow(terminal: Terminal, client: Client, job_id: str) -> Job:
@@ -34,6 +39,8 @@ def show_job(terminal: Terminal, client: Client, job: Job, as_json: bool) -> Non
         "State": job.state if job.state.is_terminal else f"{job.state}: {_phase(job)}",
         "Steps": _steps(job),
         "Spend": f"{usd(job.accrued_spend_usd)}, under a cap of {usd(cap)}",
+        "Time": f"{duration(detail.billed_seconds)} billed",
+        "Estimate": f"{duration(detail.estimated_seconds)}, {price(detail.estimated_usd)}",
         "Reason": job.terminal_reason,
         "Next": None if job.state.is_terminal else f"millpond logs {job.id} --follow",
     }
@@ -45,7 +52,22 @@ def show_job(terminal: Terminal, client: Client, job: Job, as_json: bool) -> Non
             facts["Next"] = f"millpond download {job.id} --out DIR"
     for label in sorted(facts, key=lambda label: label == "Next"):
         if text := facts[label]:
-            terminal.out.print(literal(f"{label:<8}", "bold") + literal(text, "not bold"))
+            terminal.out.print(literal(f"{label:<10}", "bold") + literal(text, "not bold"))
+    if any(one.actual for one in detail.phases):
+        terminal.out.print()
+        rows = (
+            [phase_name(one.phase), duration(one.estimated), duration(one.actual)]
+            for one in detail.phases
+        )
+        terminal.print_table(["Phase", "Estimated", "Actual"], rows)
+
+
+def show_replies(terminal: Terminal, client: Client, job: Job) -> None:
+    terminal.clear()
+    with suppress(InputError):  # a job that never ran has no result
+        if samples := client.result(job.id).samples:
+            show_samples(terminal, samples)
+            terminal.out.print()
 
 
 def show_jobs(terminal: Terminal, found: list[NamedJob], limit: int, as_json: bool) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from millpond.cli.flags import Json
+from millpond.cli.flags import HourlyUsd, Json
 from millpond.cli.terminal import Terminal, literal
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _DEFAULT = "default"
 _EXAMPLE = "millpond submit DATA --model HuggingFaceTB/SmolLM2-135M-Instruct --max-usd 1 --wait"
 
 
-def _database() -> "Database":
+def open_database() -> "Database":
     from millpond_platform.settings import read_service_settings
     from millpond_platform.store.database import Database
 
@@ -36,9 +36,7 @@ def serve(
         str, typer.Option(help="Beyond loopback, put a TLS proxy in front.")
     ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65_535)] = 8000,
-    hourly_usd: Annotated[
-        float | None, typer.Option(help="The price of one GPU, or of the CPU. [default: 0]")
-    ] = None,
+    hourly_usd: HourlyUsd = None,
     local_model: Annotated[
         list[str] | None, typer.Option(metavar="NAME=FOLDER", help="Let jobs name this model.")
     ] = None,
@@ -54,8 +52,7 @@ def serve(
     from millpond_serve.launch import Listening, serve_until_signalled
 
     terminal: Terminal = context.obj
-    given = {"hourly_usd": hourly_usd, "local_models": local_model}
-    service = Service(read_service_settings(**{k: v for k, v in given.items() if v is not None}))
+    service = Service(read_service_settings(hourly_usd=hourly_usd, local_models=local_model))
 
     def announce(listening: Listening) -> None:
         terminal.clear()
@@ -99,7 +96,7 @@ def create(
     from millpond_platform.store.keys import Caller, create_key
 
     terminal: Terminal = context.obj
-    secret, row = create_key(_database(), Caller(team, user, operator))
+    secret, row = create_key(open_database(), Caller(team, user, operator))
     if as_json:
         terminal.print_json({"key": secret} | _described(row))
     else:
@@ -114,7 +111,7 @@ def list_all(context: typer.Context, as_json: Json = False) -> int:
     from millpond_platform.store.keys import list_keys
 
     terminal: Terminal = context.obj
-    described = list(map(_described, list_keys(_database())))
+    described = list(map(_described, list_keys(open_database())))
     if as_json:
         terminal.print_json({"keys": described})
     else:
@@ -134,7 +131,7 @@ def revoke(
     from millpond_platform.store.keys import revoke_key
 
     terminal: Terminal = context.obj
-    row = revoke_key(_database(), key.strip())
+    row = revoke_key(open_database(), key.strip())
     if as_json:
         terminal.print_json(_described(row))
     else:

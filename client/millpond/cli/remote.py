@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from millpond.cli.flags import DataFlags, Json, with_data_flags
+from millpond.cli.flags import DataFlags, Json, MaxSeconds, require_amount, with_data_flags
 from millpond.cli.terminal import FAILED, Terminal, literal
-from millpond_platform.errors import InputError
 
 if TYPE_CHECKING:
     from millpond.client import Client
@@ -48,11 +47,39 @@ def _uploaded(client: "Client", terminal: Terminal, flags: DataFlags) -> dict[st
 
 @commands.command()
 @with_data_flags
+def estimate(
+    context: typer.Context,
+    flags: DataFlags,
+    gpu: Gpu = None,
+    objective: Objective = None,
+    as_json: Json = False,
+) -> int:
+    """Say what a job would cost on a service, and how long it would take. Spends nothing."""
+    from millpond.cli import estimate_view
+
+    terminal, client = _connect(context)
+    arguments = _uploaded(client, terminal, flags)
+    arguments |= {"gpu": gpu, "objective": objective}
+    quote = client.quote(**arguments)
+    for note in quote.notes:
+        terminal.note(note)
+    if as_json:
+        terminal.print_json(quote.estimate.wire())
+    else:
+        estimate_view.show_quote(terminal, quote)
+    return 0
+
+
+@commands.command()
+@with_data_flags
 def submit(
     context: typer.Context,
     flags: DataFlags,
     max_usd: Annotated[float, typer.Option(min=0, help="The most that the job may cost.")],
-    max_seconds: Annotated[int | None, typer.Option(min=1, help="The longest it may run.")] = None,
+    max_seconds: MaxSeconds = None,
+    retention_days: Annotated[
+        int | None, typer.Option(min=0, help="Delete its data and outputs this long after it ends.")
+    ] = None,
     name: Annotated[str | None, typer.Option(help="[default: the file's name]")] = None,
     gpu: Gpu = None,
     objective: Objective = None,
@@ -60,17 +87,23 @@ def submit(
     as_json: Json = False,
 ) -> int:
     """Upload the data to a service, and queue a job."""
-    from millpond.cli import job_view
+    from millpond.cli import estimate_view, job_view
 
-    if not max_usd < float("inf"):
-        raise InputError(f"--max-usd is {max_usd}. Give an amount of dollars.")
+    require_amount("--max-usd", max_usd)
     terminal, client = _connect(context)
     arguments = _uploaded(client, terminal, flags)
     arguments |= {"max_seconds": max_seconds, "name": name, "gpu": gpu, "objective": objective}
-    job = client.submit(max_usd=max_usd, **arguments)
+    arguments |= {"max_usd": max_usd, "retention_days": retention_days}
+    quote = client.quote(**arguments)
+    terminal.note(estimate_view.summary(quote.estimate))
+    job = client.submit(**arguments)
+    for note in () if wait else quote.notes:  # the job's log repeats them
+        terminal.note(note)
     terminal.note(f"Submitted {job.id}.")
     if wait:
         job = job_view.follow(terminal, client, job.id)
+        if not as_json:
+            job_view.show_replies(terminal, client, job)
     job_view.show_job(terminal, client, job, as_json)
     return FAILED if job.state in ("failed", "cancelled") else 0
 
@@ -91,7 +124,7 @@ def jobs(
 
 @commands.command()
 def status(context: typer.Context, job_id: JobId, as_json: Json = False) -> int:
-    """Show a job's state, progress and spend."""
+    """Show a job's state, progress and spend, beside its estimate."""
     from millpond.cli import job_view
 
     terminal, client = _connect(context)

@@ -5,20 +5,22 @@ from datetime import timedelta
 
 from rich.text import Text
 
+from millpond.cli.budget import LocalBudget
+from millpond.cli.sample_view import show_samples
 from millpond.cli.terminal import FAILED, INTERRUPTED, Terminal, literal
 from millpond_platform.errors import RunInterruptedError
 from millpond_platform.runs import events
 from millpond_platform.runs.execution import Hardware
 from millpond_platform.runs.folder import Run, RunFolder
-from millpond_platform.runs.result import Result, Sample
+from millpond_platform.runs.result import Result
 
 _STEPS_AVERAGED = 20
-_PROMPT_TAIL = 300
 
 
 class RunView:
-    def __init__(self, terminal: Terminal, folder: RunFolder) -> None:
+    def __init__(self, terminal: Terminal, folder: RunFolder, budget: LocalBudget) -> None:
         self._terminal, self._folder = terminal, folder
+        self.is_capped, self.foresee = budget.is_capped, budget.foresee
         self._recent: deque[events.Stepped] = deque(maxlen=_STEPS_AVERAGED)
         self._steps = 0
 
@@ -80,22 +82,9 @@ class RunView:
 
     def _show_result(self, result: Result) -> None:
         out = self._terminal.out
-        for sample in result.samples:
-            out.print()
-            self._show_sample(sample)
+        show_samples(self._terminal, result.samples)
         out.print()
         if result.baseline_loss is not None and result.final_loss is not None:
             losses = f"{result.baseline_loss:.4f} before, {result.final_loss:.4f} after"
             out.print(Text(f"Held-out loss: {losses}", "bold"))
         out.print(literal(f"Adapter: {self._folder}/adapter"))
-
-    def _show_sample(self, sample: Sample) -> None:
-        cut = "..." * (len(sample.prompt) > _PROMPT_TAIL)
-        for label, text, style in [
-            ("Prompt", cut + sample.prompt[-_PROMPT_TAIL:], "dim"),
-            ("Wanted", sample.expected, ""),
-            ("Before", sample.before, "yellow"),
-            ("After", sample.after, "green"),
-        ]:
-            line = literal(" ".join(text.split("\n")).strip(), style)
-            self._terminal.out.print(Text.assemble((f"{label:<7}", "bold"), line))

@@ -31,14 +31,10 @@ def literal(text: str, style: str = "") -> Text:
     return Text(_UNPRINTABLE.sub(lambda found: ascii(found[0]).strip("'"), text), style)
 
 
-def usd(amount: float) -> str:
-    """With more decimals where cents would hide it."""
-    return f"${amount:,.2f}" if amount >= 1 or round(amount, 2) == amount else f"${amount:.4f}"
-
-
 class Terminal(Observer):
     def __init__(self, *, as_json: bool) -> None:
         self._as_json = as_json
+        self.began_at = time.time()
         self._resources = ExitStack()
         self._logged_at = time.monotonic()
 

@@ -93,6 +93,7 @@ class Capabilities(Document):
     execution_modes: list[str]
     placements: list[str]
     controls: Controls
+    estimates: dict[str, str]
     limits: Limits
     checked_at: str
     expires_at: str

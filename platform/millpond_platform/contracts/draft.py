@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, StrictBool
 
 from millpond_platform.contracts.compute import GpuSelection
-from millpond_platform.contracts.wire import Amount, Id, Label, Positive, Wire, between
+from millpond_platform.contracts.wire import Amount, Count, Id, Label, Positive, Wire, between
 
 _Files = Id | Annotated[list[Id], between(1, 1_000)]
 
@@ -14,8 +14,10 @@ class Draft(Wire):
     training_file: Annotated[_Files, Field(description="An upload's id, or several.")]
     validation_file: Annotated[_Files | None, Field(description="Held-out uploads.")] = None
     model: Annotated[Id | None, Field(description="A Hub name or a registered model.")] = None
-    maximum_spend_usd: Amount
+    maximum_spend_usd: Annotated[Amount, Field(description="An estimate needs none.")] = 0
     maximum_wall_seconds: Positive | None = None
+    retention_days: Count | None = None
+    export_approved: StrictBool = True
     name: Label | None = None
     settings: dict[str, Any] = Field(
         default_factory=dict, description="The flags of `millpond train`, in camelCase."

@@ -93,8 +93,18 @@ class NamedJobPage(Document):
     next_cursor: str | None
 
 
+class PhaseSeconds(Document):
+    phase: str
+    estimated: float | None
+    actual: float | None  # once the job has ended, of its last attempt that trained
+
+
 class JobDetail(NamedJob):
     submission: dict[str, Any]
+    estimated_seconds: float | None
+    estimated_usd: float | None
+    billed_seconds: float
+    phases: list[PhaseSeconds]
 
 
 class JobEvent(Document):

@@ -2,14 +2,13 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import ConfigDict, Field, StrictBool, StrictStr, StringConstraints, model_validator
+from pydantic import ConfigDict, Field, StrictBool, StrictStr, model_validator
 
 from millpond_platform.contracts.common import Contract, Integer, Number
-from millpond_platform.contracts.wire import Ref, Wire
+from millpond_platform.contracts.wire import Ref, Wire, trimmed
 
-Trimmed = Annotated[str, StringConstraints(strict=True, strip_whitespace=True)]
-Name = Annotated[Trimmed, Field(min_length=1, max_length=240)]
-Revision = Annotated[Trimmed, Field(min_length=1, max_length=256)]
+Name = Annotated[str, trimmed(240)]
+Revision = Annotated[str, trimmed(256)]
 HeldOutSplit = Literal["validation", "frozen_eval"]
 ManagedTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -23,7 +22,7 @@ class BaseModelPin(Contract):
     id: Name
     revision: Revision
     tokenizer_revision: Revision
-    chat_template_hash: Annotated[Trimmed, Field(min_length=8, max_length=256)]
+    chat_template_hash: Annotated[str, trimmed(256, least=8)]
 
 
 class Dataset(Contract):
@@ -89,6 +88,14 @@ class Extension(Contract):
     encoding: StrictStr | None = None
     skip_bad_rows: StrictBool = False
     more_uploads: MoreUploads | None = None
+
+    @model_validator(mode="after")
+    def _can_be_stored(self) -> Self:
+        try:
+            self.model_dump_json()
+        except ValueError:
+            raise ValueError("holds half of a surrogate pair, or is nested too deeply") from None
+        return self
 
 
 class SftRecipe(Contract):

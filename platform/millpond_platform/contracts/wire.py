@@ -65,6 +65,8 @@ class WireWithGaps(Wire):
 
 
 def trim(value: Any) -> Any:
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("may not hold a NUL character")
     return value.strip(_JAVASCRIPT_SPACE) if isinstance(value, str) else value
 
 

@@ -60,6 +60,12 @@ class Tokens:
         )
         return [Example(self.ids[span], self.trained[span]) for span in spans]
 
+    def count_in(self, rows: Sequence[int]) -> int:
+        """The tokens of these rows."""
+        starts = np.array(rows, np.int64)
+        first, last = (self.example_starts[self.row_starts[at]] for at in (starts, starts + 1))
+        return int((last - first).sum())
+
     def take(self, rows: Iterable[int]) -> "Tokens":
         return Tokens.of([self.examples_of([row]) for row in rows])
 

@@ -9,25 +9,33 @@ from sqlalchemy.orm import Session
 
 from millpond_platform.contracts.job import State
 from millpond_platform.contracts.submission import Submission
-from millpond_platform.errors import RequestError
+from millpond_platform.errors import ModelError, RequestError
+from millpond_platform.jobs import ledger
+from millpond_platform.jobs.appraisal import Appraiser
 from millpond_platform.jobs.capabilities import supported_job
 from millpond_platform.jobs.idempotency import made_before
 from millpond_platform.jobs.orders import order_for
-from millpond_platform.jobs.placing import choose_offering, eligible_offerings
-from millpond_platform.jobs.planning import Planned, plan
+from millpond_platform.jobs.placing import eligible_offerings, fitting_offerings
+from millpond_platform.jobs.planning import Order, Planned, plan
 from millpond_platform.jobs.queue import read_queue
 from millpond_platform.jobs.service import Service, read_stock
+from millpond_platform.pricing.caps import Allowance
+from millpond_platform.pricing.money import microdollars
 from millpond_platform.pricing.offerings import Offering
+from millpond_platform.pricing.ranking import Option
 from millpond_platform.store.journal import Journal
 from millpond_platform.store.keys import Caller
-from millpond_platform.store.tables import JobDocumentsRow, JobRow, new_id
+from millpond_platform.store.tables import InputRow, JobDocumentsRow, JobRow, new_id
 
 
 @dataclass(frozen=True)
-class Accepted:
+class Vetted:
+    """A submission that could run, whatever its caps."""
+
     submission: Submission
+    order: Order
     planned: Planned
-    offering: Offering
+    offerings: list[Offering]  # that it allows, and that fit
 
 
 def submit(service: Service, caller: Caller, submission: Submission) -> JobRow:
@@ -38,15 +46,16 @@ def submit(service: Service, caller: Caller, submission: Submission) -> JobRow:
 
     if job := earlier():
         return job
-    accepted = vet(service, caller.team, submission)
+    vetted = vet(service, caller.team, submission)
+    option = Appraiser(service, caller, vetted.planned).ranked(vetted.offerings, submission)[0]
     with suppress(IntegrityError), service.database.writing() as session:  # the key is unique
-        enqueue(session, caller, accepted, time.time())
+        enqueue(session, caller, vetted, option, time.time())
     job = earlier()
     assert job
     return job
 
 
-def vet(service: Service, team: str, submission: Submission) -> Accepted:
+def vet(service: Service, team: str, submission: Submission) -> Vetted:
     job = supported_job(submission)
     if origin := submission.source.origin:
         require_team(team, origin.team_id, "source.origin.teamId")
@@ -55,11 +64,16 @@ def vet(service: Service, team: str, submission: Submission) -> Accepted:
         stock = read_stock(session)
     offerings = eligible_offerings(stock, submission, order.recipe.millpond.workers)
     planned = plan(service, order)
-    return Accepted(submission, planned, choose_offering(offerings, planned))
+    return Vetted(submission, order, planned, fitting_offerings(offerings, planned))
 
 
-def enqueue(session: Session, caller: Caller, accepted: Accepted, now: float) -> JobRow:
-    submission, planned = accepted.submission, accepted.planned
+def enqueue(session: Session, caller: Caller, vetted: Vetted, option: Option, now: float) -> JobRow:
+    submission, planned, forecast = vetted.submission, vetted.planned, option.forecast
+    if not planned.is_on_hub and not planned.has_weights():
+        message = f"{planned.recipe.base_model.id} has no safetensors weights. Tell the operator."
+        raise ModelError(message).at("job.baseModel")
+    allowance = allowance_of(submission, planned, option)
+    warning, total = allowance.vet(forecast), forecast.total
     project, plan = submission.source.model_project, planned.plan
     job = JobRow(
         id=new_id("job"),
@@ -73,21 +87,35 @@ def enqueue(session: Session, caller: Caller, accepted: Accepted, now: float) ->
         project_id=project.id,
         portable_project_id=project.portable_project_id,
         project_revision=project.revision,
-        offering_id=accepted.offering.id,
-        gpu_count=accepted.offering.gpu_count,
+        offering_id=option.offering.id,
+        gpu_count=option.offering.gpu_count,
         steps_planned=plan.schedule.steps,
-        seconds_allowed=min(
-            submission.budget.maximum_wall_seconds,
-            planned.recipe.resource_limits.wall_time_ms / 1000,
-        ),
+        spend_cap=microdollars(submission.budget.maximum_spend_usd),
+        wall_seconds=allowance.wall_seconds,
+        hourly_rate=allowance.hourly_rate,
+        least_seconds=forecast.least_seconds,
+        expected_seconds=total.expected if total else None,
+        expected_spread=total.high / total.expected if total else 1,
+        retention_days=submission.approval.retention_days,
+        is_exportable=submission.approval.export_approved,
         state=State.QUEUED,
         phase="Waiting for resources",
     )
     session.add(job)
     session.flush()
+    ledger.require_funds(session, job)
+    paths = {
+        *vetted.order.stored_paths(),
+        planned.template_path,
+        *map(planned.tokens_path, (False, True)),
+    }
+    session.add_all(InputRow(job_id=job.id, path=path, team=job.team) for path in paths)
     session.add(
         JobDocumentsRow(
-            job_id=job.id, submission=submission.wire(), planned=planned.model_dump(mode="json")
+            job_id=job.id,
+            submission=submission.wire(),
+            planned=planned.model_dump(mode="json"),
+            forecast=forecast.model_dump(mode="json"),
         )
     )
     job.queue_position = [ticket.id for ticket in read_queue(session).order].index(job.id) + 1
@@ -98,9 +126,15 @@ def enqueue(session: Session, caller: Caller, accepted: Accepted, now: float) ->
         f"out, {job.steps_planned:,} steps.",
         {"name": job.name, "userId": job.user, "planSha256": plan.sha256},
     )
-    for note in planned.notes:
+    for note in filter(None, [*vetted.order.notes, *planned.notes, warning]):
         journal.tell("note", note, level="warning")
     return job
+
+
+def allowance_of(submission: Submission, planned: Planned, option: Option) -> Allowance:
+    budget, limits = submission.budget, planned.recipe.resource_limits
+    seconds = min(budget.maximum_wall_seconds, limits.wall_time_ms / 1000)
+    return Allowance(microdollars(budget.maximum_spend_usd), seconds, option.offering.hourly_rate)
 
 
 def require_team(team: str, claimed: str, field: str) -> None:

@@ -22,6 +22,7 @@ def capabilities(now: float) -> Capabilities:
         execution_modes=["training"],
         placements=["local", "remote"],  # of rollouts, which SFT does not have
         controls=Controls(cancel=True, stop_after_group=True, resume_from_checkpoint=False),
+        estimates={"schemaVersion": "openpond.trainingEstimate.v1"},
         limits=Limits(
             maximum_spend_usd=MOST_SPEND_USD,
             maximum_wall_seconds=MOST_WALL_SECONDS,

@@ -15,6 +15,7 @@ from millpond_platform.errors import (
 from millpond_platform.jobs.planning import DataFile, Order, Planned
 from millpond_platform.observer import Observer
 from millpond_platform.pricing.offerings import Offering
+from millpond_platform.pricing.work import count_work
 from millpond_platform.runs.execution import choose_execution
 from millpond_platform.runs.prepare import check, make_plan
 from millpond_platform.settings import ServiceSettings
@@ -31,7 +32,7 @@ class _Notes(Observer):
     """Keeps notes, in the user's names for things and not the server's."""
 
     def __init__(self, order: Order) -> None:
-        self.kept = list(order.notes)
+        self.kept: list[str] = []
         self.names = {order.model: order.recipe.base_model.id}
 
     def note(self, text: str) -> None:
@@ -62,7 +63,13 @@ def check_order(
         data = DataRequest.of(recipe.millpond, paths[:count], paths[count:], order.dataset_hash)
         return _plan(order, recipe, data, offerings, storage, settings, notes)
     except MillpondError as error:
-        raise type(error)(notes.reworded(str(error))).at(_FIELDS.get(type(error), "job")) from None
+        field = _FIELDS.get(type(error), "job")
+        named = [index for index, path in enumerate(paths) if str(path) in str(error)]
+        if named and named[0] >= count:
+            field = "source.evaluation.dataset"
+        elif "chat template" in str(error) and recipe.millpond.chat_template and not named:
+            field = "job.recipe.millpond.chatTemplate"
+        raise type(error)(notes.reworded(str(error))).at(field) from None
 
 
 def _plan(
@@ -74,18 +81,17 @@ def _plan(
     settings: ServiceSettings,
     notes: _Notes,
 ) -> Planned:
-    own_cache = settings.model_copy(update={"home": settings.home / "teams" / order.team})
-    checked = check(recipe, data, own_cache, notes)
+    checked = check(recipe, data, settings.of_team(order.team), notes)
     if checked.model.commit and checked.shape.parameters > settings.max_model_parameters:
         raise ModelError(
             f"{order.model} has {checked.shape.parameters:,} parameters, and the operator allows "
             f"{settings.max_model_parameters:,}. Choose a smaller model."
         )
     prepared = make_plan(checked, skip_bad_rows=data.skip_bad_rows, observer=notes)
-    executions, misfits = {}, {}
+    work, misfits = {}, {}
     for offering in offerings:
         try:
-            executions[offering.id] = choose_execution(
+            execution = choose_execution(
                 prepared.plan,
                 prepared.train,
                 checked.shape,
@@ -96,11 +102,22 @@ def _plan(
             )
         except CapacityError as error:
             misfits[offering.id] = str(error)
+        else:
+            work[offering.id] = count_work(
+                prepared.plan,
+                prepared.train,
+                prepared.held_out,
+                checked.shape,
+                execution,
+                recipe.millpond,
+            )
     pinned = checked.recipe.model_copy(update={"base_model": prepared.plan.base_model})
     planned = Planned(
         recipe=_with_model(pinned, order.recipe.base_model.id),
         plan=prepared.plan,
-        executions=executions,
+        model_folder=str(checked.model.folder),
+        is_on_hub=checked.model.commit is not None,
+        work=work,
         misfits=misfits,
         notes=tuple(notes.kept),
     )

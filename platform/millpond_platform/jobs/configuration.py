@@ -1,6 +1,7 @@
 """What a project's configuration would train, and what is wrong with it."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 from sqlalchemy.orm import Session
@@ -12,10 +13,10 @@ from millpond_platform.contracts.project import (
     ProjectContent,
     SaveRequest,
 )
-from millpond_platform.contracts.recipe import SftRecipe
+from millpond_platform.contracts.recipe import BaseModelPin, SftRecipe
 from millpond_platform.contracts.submission import BaseModelPreference
-from millpond_platform.contracts.wire import timestamp
-from millpond_platform.errors import ConflictError, InputError
+from millpond_platform.contracts.wire import parse, timestamp
+from millpond_platform.errors import ConflictError, InputError, RequestError
 from millpond_platform.jobs import models
 from millpond_platform.jobs.capabilities import require_sft, unsupported, unsupported_method
 from millpond_platform.jobs.service import Service
@@ -32,8 +33,9 @@ _SETUP = "project.trainingSetup"
 def model_of(project: ProjectContent, settings: ServiceSettings) -> BaseModelPreference | None:
     recipe = project.training_setup.recipe
     match recipe.wire() if recipe and not project.base_model else None:
-        case {"baseModel": {"id": str(name)}} if 0 < len(name.strip()) <= 240:
-            return models.preference_for(name, settings)
+        case {"baseModel": {"id": str(name)}}:
+            with suppress(RequestError):  # the recipe's own check then names the fault
+                return models.preference_for(name, settings)
     return project.base_model
 
 
@@ -44,14 +46,15 @@ def recipe_of(project: ProjectContent, model: BaseModelPreference | None) -> Sft
         raise unsupported_method(str(setup.method), f"{_SETUP}.method")
     if setup.recipe:
         require_sft(setup.recipe, f"{_SETUP}.recipe")
-    flags = {"model": model.model_id if model else "not chosen yet"}
+    names_one = setup.recipe and "baseModel" in setup.recipe.wire()
+    flags = {"model": model.model_id if model else None if names_one else "not chosen yet"}
     try:
         given = setup.recipe.wire() if setup.recipe else None
         recipe = complete_recipe(given, f"{_SETUP}.recipe", flags, lambda _: None)
     except InputError as error:
         raise error.at(f"{_SETUP}.{error.field or 'recipe'}") from None
     pins = {key: value for key, value in model.pins().items() if value} if model else {}
-    pin = recipe.base_model.model_validate(recipe.base_model.model_dump() | pins)
+    pin = parse(BaseModelPin, recipe.base_model.model_dump() | pins, f"{_SETUP}.baseModel")
     return recipe.model_copy(update={"base_model": pin})
 
 

@@ -17,7 +17,7 @@ from millpond_platform.contracts.submission import (
     UnsealedSubmission,
 )
 from millpond_platform.contracts.wire import parse, timestamp
-from millpond_platform.errors import RequestError
+from millpond_platform.errors import InputError, RequestError
 from millpond_platform.jobs import models
 from millpond_platform.jobs.admission import vet
 from millpond_platform.jobs.capabilities import MOST_WALL_SECONDS, SFT
@@ -29,6 +29,15 @@ from millpond_platform.store import owned
 from millpond_platform.store.tables import FileRow
 
 _SETTINGS = {to_camel(flag): flag for flag in FLAG_FIELDS if flag != "model"}
+_SHORT_FIELDS = {
+    "source.dataset": "trainingFile",
+    "source.evaluation.dataset": "validationFile",
+    "job.baseModel": "model",
+    "job.recipe": "settings",
+    "job.recipe.millpond.chatTemplate": "settings.chatTemplate",
+    "budget.maximumSpendUsd": "maximumSpendUsd",
+    "budget.maximumWallSeconds": "maximumWallSeconds",
+}
 
 
 @dataclass(frozen=True)
@@ -48,8 +57,8 @@ class Outline:
     objective: str = "balanced"
     capabilities: tuple[str, ...] = (SFT,)
     retention_days: int | None = None
+    is_exportable: bool = True
     source: dict[str, Any] = field(default_factory=dict)  # in place of the stand-ins
-    notes: tuple[str, ...] = ()
 
 
 def draft_submission(service: Service, team: str, draft: Draft) -> Submission:
@@ -57,8 +66,10 @@ def draft_submission(service: Service, team: str, draft: Draft) -> Submission:
         message = f"There is no setting {key!r:.80}. Choose from: {', '.join(_SETTINGS)}."
         raise RequestError("invalid_request", message, f"settings.{key:.80}")
     flags = {_SETTINGS[key]: value for key, value in draft.settings.items()}
-    notes: list[str] = []
-    recipe = complete_recipe(draft.recipe, "recipe", flags | {"model": draft.model}, notes.append)
+    if not draft.model and "baseModel" not in (draft.recipe or {}):
+        message = "No model was named. Give model a name on the Hub, or a registered one."
+        raise RequestError("invalid_request", message, "model")
+    recipe = complete_recipe(draft.recipe, "recipe", flags | {"model": draft.model}, _refuse_key)
     with service.database.reading() as session:
 
         def uploads(names: str | list[str] | None, at: str) -> list[FileRow]:
@@ -78,13 +89,23 @@ def draft_submission(service: Service, team: str, draft: Draft) -> Submission:
         maximum_spend_usd=draft.maximum_spend_usd,
         maximum_wall_seconds=draft.maximum_wall_seconds,
         selection=draft.gpu_selection,
-        notes=tuple(notes),
+        retention_days=draft.retention_days,
+        is_exportable=draft.export_approved,
     )
-    return build_submission(service, outline, "model")
+    try:
+        return build_submission(service, outline, "model")
+    except InputError as error:
+        raise error.at(_SHORT_FIELDS.get(str(error.field), str(error.field))) from None
+
+
+def _refuse_key(note: str) -> None:
+    """The protocol ignores an unknown key, but here nobody would hear of that."""
+    key = note.rpartition(" key ")[2].removesuffix(".")
+    raise RequestError("invalid_recipe", f"recipe has no key {key:.200}. Remove it.", "recipe")
 
 
 def build_submission(service: Service, outline: Outline, model_field: str) -> Submission:
-    """Checks the data, pins the model, and refuses whatever submitting it would."""
+    """Checks the data and pins the model. Caps and funds are judged when it is submitted."""
     recipe = outline.recipe
     if outline.train[1:] or outline.held_out[1:]:
         more = {"train": map(_ref, outline.train[1:]), "heldOut": map(_ref, outline.held_out[1:])}
@@ -92,7 +113,7 @@ def build_submission(service: Service, outline: Outline, model_field: str) -> Su
         recipe = recipe.model_copy(update={"millpond": own})
     model = models.locate(_pinned(outline.model, recipe), service.settings, model_field)
     train, held_out = data_files(outline.train), data_files(outline.held_out)
-    order = Order(outline.team, recipe, model, train, held_out, notes=outline.notes)
+    order = Order(outline.team, recipe, model, train, held_out)
     pinned = replace(outline, recipe=plan(service, order).recipe)
     submission = parse(UnsealedSubmission, _document(pinned)).sealed()
     vet(service, outline.team, submission)
@@ -144,7 +165,7 @@ def _document(outline: Outline) -> dict[str, Any]:
             "approvalHash": canonical_hash([outline.team, outline.idempotency_key, budget]),
             # The upload's time and not the present, so that the same request gives the same hash.
             "approvedAt": timestamp(max(row.created_at for row in outline.train)),
-            "exportApproved": True,
+            "exportApproved": outline.is_exportable,
             "maximumSpendUsd": outline.maximum_spend_usd,
             "retentionDays": outline.retention_days,
         },

@@ -1,33 +1,44 @@
 """A job's run folder, from the service's side."""
 
-import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from huggingface_hub import constants
 
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.errors import RequestError, how_to_go_on
+from millpond_platform.jobs.outputs import Artifact, collect
 from millpond_platform.jobs.planning import Planned
 from millpond_platform.jobs.service import Service
+from millpond_platform.pricing.calibration import Record, record_of
 from millpond_platform.pricing.offerings import Offering
-from millpond_platform.runs.folder import Run
+from millpond_platform.runs.events import EventReader
+from millpond_platform.runs.folder import Cap, Run
 from millpond_platform.runs.result import Failure, Result
-from millpond_platform.store.tables import JobRow
+from millpond_platform.store.tables import AttemptRow, JobRow
+
+
+class Harvest(NamedTuple):
+    steps: int
+    artifacts: list[Artifact]
+    record: Record | None
 
 
 class JobFolder:
     def __init__(self, service: Service, job: JobRow) -> None:
         self._team_storage = service.storage(job.team)
+        self._settings = service.settings
         self.run = service.run_folder(job)
 
-    def begin_attempt(
-        self, planned: Planned, offering: Offering, number: int, seconds_left: float
-    ) -> None:
+    def begin_attempt(self, planned: Planned, offering: Offering, number: int, cap: Cap) -> None:
         plan, recipe, stored = planned.plan, planned.recipe, self._team_storage
-        limit = {"wall_time_ms": math.ceil(seconds_left * 1000)}
         run = Run(
             plan=plan,
-            limits=recipe.resource_limits.model_copy(update=limit),
+            limits=recipe.resource_limits,
             settings=recipe.millpond.model_copy(update={"workers": offering.gpu_count}),
-            execution=planned.executions[offering.id],
+            execution=planned.work[offering.id].execution,
             placement=offering.placement,
+            cap=cap,
         )
         if not self.run.exists():
             self.run.storage.remove_folder("tokens")  # of a start that was cut short
@@ -41,15 +52,45 @@ class JobFolder:
         self.run.begin_attempt(run, number)
 
     def result(self) -> Result | None:
-        """Without what only someone with a shell on the server could act on."""
         result = self.run.result()
         if not result or not result.error:
             return result
-        message = result.error.message.removesuffix(how_to_go_on(self.run)).strip()
-        message = message.replace(f"{self.run}/", "the job's folder on the server, in ")
-        return result.model_copy(update={"error": Failure(code=result.error.code, message=message)})
+        failure = Failure(code=result.error.code, message=self.scrubbed(result.error.message))
+        return result.model_copy(update={"error": failure})
 
-    def close(self, planned: Planned, failure: Failure | None) -> Result:
-        """A driver that was killed has written no result, and one that has gave its own reason."""
+    def scrubbed(self, message: str) -> str:
+        """Without what only someone with a shell on the server could act on."""
+        places = {
+            str(self.run): "<the job's folder>",
+            **{str(folder): name for name, folder in self._settings.local_models.items()},
+            str(constants.HF_HUB_CACHE): "<the model cache>",
+            str(self._settings.home): "<the service's home>",
+        }
+        message = message.removesuffix(how_to_go_on(self.run)).strip()
+        for place in sorted(places, key=len, reverse=True):
+            message = message.replace(place, places[place])
+        return message
+
+    def harvest(
+        self,
+        job: JobRow,
+        planned: Planned,
+        attempts: Sequence[AttemptRow],
+        failure: Failure | None,
+    ) -> Harvest:
+        if not attempts:
+            return Harvest(0, [], None)
+        # A driver that was killed has written no result, and one that has gave its own reason.
         error = RequestError(failure.code, failure.message) if failure else None
-        return self.run.end_attempt(planned.plan, error)
+        result = self.run.end_attempt(planned.plan, error)
+        records = (
+            record_of(
+                planned.work[job.offering_id],
+                EventReader(self.run.storage, attempt.number).read_new(),
+                attempt.started_at,
+                attempt.heartbeat_at,
+            )
+            for attempt in reversed(attempts)
+        )
+        artifacts = list(collect(self.run, planned, result, job.user))
+        return Harvest(result.steps, artifacts, next(filter(None, records), None))

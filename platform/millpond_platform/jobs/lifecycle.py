@@ -11,14 +11,18 @@ from millpond_platform.errors import (
     WallTimeError,
     WorkerLostError,
 )
+from millpond_platform.pricing.caps import SPEND_CAP_REACHED, Allowance
 from millpond_platform.runs.result import Failure, Result
 from millpond_platform.store.tables import AttemptRow, JobRow
 
 SUCCEEDED = "succeeded"
+STUCK = Failure(
+    code="service_failed",
+    message="The service could not start the job, or use its folder. The cause is in its log.",
+)
 MOST_FAULTS = 3
 MOST_ATTEMPTS = 20
 SECONDS_TO_CLEAN_UP = 60
-SECONDS_OF_GRACE = 60  # past the time limit, before the trainer's own watchdog is given up on
 _FAULTS = (WorkerLostError.code, StorageError.code)
 _RETRIED = (*_FAULTS, RunInterruptedError.code)
 
@@ -34,11 +38,13 @@ class Observation:
     ray_session: str
     has_turn: bool = False
     has_offering: bool = True
+    is_out_of_patience: bool = False  # with a trouble that the job has had for too long
     # The rest is about the job's open attempt.
     ray_job: RayJob = RayJob.UNKNOWN
     ended_at: float | None = None
     is_clean: bool = True  # Ray shows no actor or placement group of it
     result: Result | None = None
+    is_readable: bool = True  # its run folder
 
 
 class Step(Enum):
@@ -71,15 +77,21 @@ def next_action(
     last = attempts[-1] if attempts else None
     if last and last.outcome is None:
         return _during(job, last, billed_seconds(attempts), seen, now)
+    if last and last.outcome == SUCCEEDED:  # a cancel that comes too late changes nothing
+        return Finish(State.SUCCEEDED)
     if job.state == State.CANCELLING:
         return Finish(State.CANCELLED, Failure(code="cancelled", message="It was cancelled."))
-    if last and last.outcome == SUCCEEDED:
-        return Finish(State.SUCCEEDED)
     if failure := _reason_to_give_up(job, attempts, seen):
         return Finish(State.FAILED, failure)
+    if not seen.has_offering:
+        return Step.WAIT
     if job.state == State.QUEUED:
         return Step.ADMIT if seen.has_turn else Step.WAIT
     return Step.LAUNCH
+
+
+def allowance(job: JobRow) -> Allowance:
+    return Allowance(job.spend_cap, job.wall_seconds, job.hourly_rate)
 
 
 def billed_seconds(attempts: Sequence[AttemptRow]) -> float:
@@ -95,18 +107,22 @@ def _during(
     if seen.ray_job is RayJob.UNKNOWN:
         if attempt.was_seen or is_cancelled:
             return _closed(seen, RunInterruptedError.code, "Ray has no record of the attempt.")
+        if seen.is_out_of_patience:
+            return CloseAttempt(STUCK, is_clean=True)
         return Step.SUBMIT
     if seen.ray_job is RayJob.ENDED:
         if seen.is_clean or now - (seen.ended_at or 0) > SECONDS_TO_CLEAN_UP:
             return _closed(seen, WorkerLostError.code, "The Ray job ended without a result.")
         return Step.WAIT
-    if is_cancelled or billed > job.seconds_allowed + SECONDS_OF_GRACE:
+    if is_cancelled or billed > allowance(job).seconds:  # its own watchdog has failed
         return Step.END_RAY_JOB
     # Before its first step, a run would have nothing to publish.
     return Step.ASK_TO_STOP if job.state == State.STOPPING and attempt.step else Step.WAIT
 
 
-def _closed(seen: Observation, code: str, message: str) -> CloseAttempt:
+def _closed(seen: Observation, code: str, message: str) -> Action:
+    if not seen.is_readable:  # it may hold a result
+        return CloseAttempt(STUCK, seen.is_clean) if seen.is_out_of_patience else Step.WAIT
     failure = seen.result.error if seen.result else Failure(code=code, message=message)
     return CloseAttempt(failure, seen.is_clean)
 
@@ -116,12 +132,8 @@ def _reason_to_give_up(
 ) -> Failure | None:
     last = attempts[-1] if attempts else None
     outcome = last.outcome if last else None
-    if outcome == WallTimeError.code or billed_seconds(attempts) >= job.seconds_allowed:
-        message = (
-            f"The job reached its time limit of {job.seconds_allowed:,g} seconds, the lesser of "
-            "budget.maximumWallSeconds and the recipe's wallTimeMs. Submit it with more."
-        )
-        return Failure(code=WallTimeError.code, message=message)
+    if outcome in (WallTimeError.code, SPEND_CAP_REACHED):
+        return allowance(job).failure()
     if last and outcome:
         if outcome not in _RETRIED:
             return Failure(code=outcome, message=last.message or outcome)
@@ -131,7 +143,9 @@ def _reason_to_give_up(
         if not last.is_clean:
             message = f"{last.message} Its workers are still there, so it was not tried again."
             return Failure(code=outcome, message=message)
-    if not seen.has_offering:
-        message = f"The offering {job.offering_id} is no longer there. Submit the job again."
+        if allowance(job).seconds - billed_seconds(attempts) < job.least_seconds:
+            return allowance(job).failure()
+    if seen.is_out_of_patience and not seen.has_offering:
+        message = f"The offering {job.offering_id} did not come back. Submit the job again."
         return Failure(code="offering_withdrawn", message=message)
-    return None
+    return STUCK if seen.is_out_of_patience else None

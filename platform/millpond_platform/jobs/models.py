@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 
 from millpond_platform.contracts.project import Candidate
 from millpond_platform.contracts.submission import BaseModelPreference
+from millpond_platform.contracts.wire import parse
 from millpond_platform.errors import RequestError
 from millpond_platform.settings import ServiceSettings
 
@@ -16,13 +17,14 @@ _SUGGESTED = ("HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-0.6B", "Qwen/Qw
 
 def preference_for(name: str, settings: ServiceSettings) -> BaseModelPreference:
     pins = dict.fromkeys(["revision", "tokenizerRevision", "chatTemplateHash", "modelAssetId"])
-    return BaseModelPreference.model_validate(
+    return parse(
+        BaseModelPreference,
         {
             "schemaVersion": "openpond.baseModelPreference.v1",
             "modelId": name,
             "source": "local" if name in settings.local_models else "managed",
             **pins,
-        }
+        },
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from millpond_platform.contracts.recipe import ManagedSftRecipe, MoreUploads, SftRecipe
@@ -39,7 +40,8 @@ def order_for(
         return Order(team, recipe, model, data_files(train), data_files(held_out))
 
     manifest = source.harness_run_manifest
-    bundle = owned.first(session, BundleRow, team, BundleRow.manifest_hash == manifest.content_hash)
+    staged = select(BundleRow).filter_by(team=team, manifest_hash=manifest.content_hash)
+    bundle = session.scalar(staged.order_by(BundleRow.number.desc()))  # a correction comes later
     contents = Contents.model_validate(bundle.contents) if bundle else None
     if not contents or contents.manifest.id != manifest.id:
         raise NotFoundError(

@@ -1,4 +1,4 @@
-"""Chooses the offering that a job will run on."""
+"""Narrows the offerings to those that a job may run on."""
 
 from millpond_platform.contracts.compute import ManualSelection
 from millpond_platform.contracts.submission import Submission
@@ -40,9 +40,8 @@ def eligible_offerings(stock: Stock, submission: Submission, workers: int) -> li
     return left
 
 
-def choose_offering(offerings: list[Offering], planned: Planned) -> Offering:
-    fitting = [offering for offering in offerings if offering.id in planned.executions]
-    if not fitting:
-        largest = max(offerings, key=lambda offering: offering.hardware.memory_bytes)
-        raise CapacityError(planned.misfits[largest.id]).at("job.recipe")
-    return min(fitting, key=lambda offering: offering.hourly_rate)
+def fitting_offerings(offerings: list[Offering], planned: Planned) -> list[Offering]:
+    if fitting := [offering for offering in offerings if offering.id in planned.work]:
+        return fitting
+    largest = max(offerings, key=lambda offering: offering.hardware.memory_bytes)
+    raise CapacityError(planned.misfits[largest.id]).at("job.recipe")

@@ -14,7 +14,8 @@ from millpond_platform.contracts.common import Document
 from millpond_platform.contracts.recipe import SftRecipe
 from millpond_platform.jobs.service import Service, read_stock
 from millpond_platform.pricing.offerings import Offering, runtime_hash
-from millpond_platform.runs.execution import Execution
+from millpond_platform.pricing.work import Work
+from millpond_platform.runs.model import ModelFiles
 from millpond_platform.runs.plan import Plan
 from millpond_platform.settings import ServiceSettings
 from millpond_platform.store.tables import PlanRow
@@ -41,13 +42,23 @@ class Order:
     dataset_hash: str | None = None  # a bundle's own, for choosing rows
     notes: tuple[str, ...] = ()
 
+    def stored_paths(self) -> list[str]:
+        """Of the uploads, or of the bundle's whole folder."""
+        files = (*self.train, *self.held_out)
+        return [file.path.rpartition("/")[0] if file.bundled_as else file.path for file in files]
+
 
 class Planned(Document):
     recipe: SftRecipe  # pinned, and fitted to the model
     plan: Plan
-    executions: dict[str, Execution]  # by offering
+    model_folder: str
+    is_on_hub: bool
+    work: dict[str, Work]  # by offering
     misfits: dict[str, str]  # why each other offering cannot run it
     notes: tuple[str, ...]
+
+    def has_weights(self) -> bool:
+        return ModelFiles(self.plan.base_model.id, Path(self.model_folder), None).has_weights()
 
     def tokens_path(self, held_out: bool) -> str:
         return f"tokens/{(self.plan.held_out if held_out else self.plan.train).sha256}.arrow"
@@ -97,7 +108,10 @@ def _input_hash(order: Order, offerings: tuple[Offering, ...], settings: Service
         [
             [order.recipe.model_dump(), order.model, order.dataset_hash],
             [[[file.name, file.sha256] for file in side] for side in (order.train, order.held_out)],
-            [offering.model_dump(exclude={"hourly_rate"}) for offering in offerings],
+            [
+                offering.model_dump(exclude={"hourly_rate": True, "hardware": {"rates"}})
+                for offering in offerings
+            ],
             [runtime_hash(), settings.max_model_parameters],
         ]
     )

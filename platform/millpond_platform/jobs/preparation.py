@@ -20,11 +20,13 @@ from millpond_platform.contracts.submission import Submission
 from millpond_platform.contracts.wire import VersionedRef, timestamp
 from millpond_platform.errors import ConflictError, RequestError
 from millpond_platform.jobs.admission import enqueue, require_team, vet
+from millpond_platform.jobs.appraisal import Appraiser
 from millpond_platform.jobs.capabilities import H100_ONLY, SFT, unsupported
 from millpond_platform.jobs.configuration import model_of, recipe_of
 from millpond_platform.jobs.drafting import Outline, build_submission
 from millpond_platform.jobs.idempotency import made_before
 from millpond_platform.jobs.projects import find_project, stale, summary_of
+from millpond_platform.jobs.reviews import reviewed_option
 from millpond_platform.jobs.service import Service
 from millpond_platform.jobs.uploads import find_upload
 from millpond_platform.store import owned
@@ -88,7 +90,7 @@ def prepare(service: Service, caller: Caller, request: PreparationRequest) -> Pr
 
 
 def project_outline(
-    service: Service, team: str, expected: ExpectedConfiguration, batch: VersionedRef
+    service: Service, team: str, expected: ExpectedConfiguration, batch: VersionedRef | None
 ) -> Outline:
     with service.database.reading() as session:
         project = summary_of(find_project(session, team, expected.id, "configuration.id"))
@@ -98,7 +100,10 @@ def project_outline(
         if expected.expected_revision not in (project.revision, project.source_revision):
             raise stale("configuration.expectedRevision")
         setup = project.training_setup
-        train = [find_upload(session, team, batch, "batch")]
+        if not (data := batch or setup.taskset_ref):
+            message = "There is no batch, and the project has no tasksetRef. Give one of them."
+            raise RequestError("invalid_request", message, "batch")
+        train = [find_upload(session, team, data, "batch" if batch else "trainingSetup.tasksetRef")]
         held_out = [
             find_upload(session, team, ref, "trainingSetup.evaluationTasksetRef")
             for ref in filter(None, [setup.evaluation_taskset_ref])
@@ -134,18 +139,20 @@ def start(
     service: Service, caller: Caller, name: str, control: PreparationControl
 ) -> PreparationRow:
     with service.database.reading() as session:
-        row = _controlled(session, caller, name, control, "submitted")
+        row = controlled(session, caller, name, control, "submitted")
     if row.state == "submitted":
         return row
+    vetted = vet(service, caller.team, Submission.model_validate(row.submission))
+    options = Appraiser(service, caller, vetted.planned).ranked(vetted.offerings, vetted.submission)
+    option = options[0]
     if control.estimate_review:
-        raise unsupported("estimates", "estimateReview")
-    accepted = vet(service, caller.team, Submission.model_validate(row.submission))
+        option = reviewed_option(service, caller.team, control.estimate_review, vetted, options)
     with service.database.writing() as session:
-        row = _controlled(session, caller, name, control, "submitted", lock=True)
+        row = controlled(session, caller, name, control, "submitted", lock=True)
         if row.state != "submitted":
-            content = accepted.submission.content_hash
+            content = vetted.submission.content_hash
             job = made_before(session, JobRow, caller.team, row.id, content)
-            row.job_id = (job or enqueue(session, caller, accepted, time.time())).id
+            row.job_id = (job or enqueue(session, caller, vetted, option, time.time())).id
             row.state, row.revision = "submitted", row.revision + 1
     return row
 
@@ -154,7 +161,7 @@ def cancel(
     service: Service, caller: Caller, name: str, control: PreparationControl
 ) -> PreparationRow:
     with service.database.writing() as session:
-        row = _controlled(session, caller, name, control, "cancelled", lock=True)
+        row = controlled(session, caller, name, control, "cancelled", lock=True)
         if row.state != "cancelled":
             row.state, row.revision = "cancelled", row.revision + 1
     return row
@@ -166,7 +173,7 @@ def preparation_view(row: PreparationRow) -> Preparation:
     )
 
 
-def _controlled(
+def controlled(
     session: Session,
     caller: Caller,
     name: str,

@@ -1,6 +1,7 @@
 """Turns what the trainer reports into a job's progress, events and log."""
 
 import math
+from collections.abc import Callable
 
 from millpond_platform.contracts.job import State
 from millpond_platform.runs import events
@@ -12,13 +13,15 @@ _MOST_STEP_EVENTS = 10_000
 _MOST_STEP_LOGS = 200
 
 
-def record(journal: Journal, attempt: AttemptRow, event: events.Event) -> None:
+def record(
+    journal: Journal, attempt: AttemptRow, event: events.Event, scrub: Callable[[str], str]
+) -> None:
     job = journal.job
     match event:
         case events.Placed():
             _enter(journal, "Loading the model")
         case events.Note():
-            journal.tell("note", event.text)
+            journal.tell("note", scrub(event.text))
         case events.Started():
             attempt.step = event.from_step
             execution = event.execution
@@ -40,7 +43,7 @@ def record(journal: Journal, attempt: AttemptRow, event: events.Event) -> None:
         case events.Evaluated():
             point = {"metricId": "held_out_loss", "step": event.step, "value": event.loss}
             journal.tell("metric", f"Held-out loss at step {event.step:,}: {event.loss:.4f}", point)
-        case events.Checkpointed():
+        case events.Checkpointed() if job.event_count < _MOST_STEP_EVENTS:
             data = {"checkpointId": event.name, "step": event.step}
             journal.event("checkpoint", data, f"Saved step {event.step:,}.")
         case events.Published():

@@ -1,7 +1,7 @@
 """Model projects: saved configurations, each with a revision and an etag."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import func, select
@@ -18,7 +18,7 @@ from millpond_platform.contracts.project import (
     SaveRequest,
 )
 from millpond_platform.contracts.wire import timestamp
-from millpond_platform.errors import ConflictError, NotFoundError
+from millpond_platform.errors import ConflictError, NotFoundError, RequestError
 from millpond_platform.jobs.configuration import faults_of
 from millpond_platform.jobs.idempotency import key_reused
 from millpond_platform.jobs.service import Service
@@ -27,13 +27,15 @@ from millpond_platform.store.keys import Caller
 from millpond_platform.store.tables import JobRow, ProjectRow, SaveRow, new_id
 
 _LATEST_JOBS = 100
+_MOST_BYTES_A_TEAM = 8_000_000
 _AUTHORED = {str(field.alias) for field in AuthoredProject.model_fields.values()}
 
 
 def sync(service: Service, caller: Caller, request: ProjectSync, now: float) -> ProjectSummary:
     """The author's copy replaces ours, unless ours is newer than the author knows."""
     authored = _authored(request.wire())
-    with _writing(service) as session:
+
+    def change(session: Session) -> ProjectSummary:
         row = _by_portable_id(session, caller.team, request.portable_project_id)
         stored = summary_of(row) if row else None
         if stored and _authored(stored.wire()) == authored:
@@ -45,10 +47,13 @@ def sync(service: Service, caller: Caller, request: ProjectSync, now: float) -> 
             raise stale("sourceRevision")
         return _write(session, caller, row, authored, now)
 
+    return _written(service, change)
+
 
 def save(service: Service, caller: Caller, request: SaveRequest, now: float) -> ProjectSummary:
     request_hash = canonical_hash(request.wire())
-    with _writing(service) as session:
+
+    def change(session: Session) -> ProjectSummary:
         row = _by_portable_id(session, caller.team, request.project.id)
         if done := session.get(SaveRow, (caller.team, request.operation_id)):
             if done.request_hash != request_hash:
@@ -71,6 +76,8 @@ def save(service: Service, caller: Caller, request: SaveRequest, now: float) -> 
             )
         )
         return summary
+
+    return _written(service, change)
 
 
 def find_project(session: Session, team: str, name: str, field: str | None = None) -> ProjectRow:
@@ -126,13 +133,12 @@ def stale(field: str) -> ConflictError:
     return ConflictError("stale_revision", message, field)
 
 
-@contextmanager
-def _writing(service: Service) -> Iterator[Session]:
-    try:
-        with service.database.writing() as session:
-            yield session
-    except IntegrityError:  # another request made it first
-        raise stale("request") from None
+def _written(service: Service, change: Callable[[Session], ProjectSummary]) -> ProjectSummary:
+    """A new project has no row to lock, so the loser of a race to make it goes again."""
+    with suppress(IntegrityError), service.database.writing() as session:
+        return change(session)
+    with service.database.writing() as session:
+        return change(session)
 
 
 def _by_portable_id(session: Session, team: str, name: str) -> ProjectRow | None:
@@ -164,4 +170,8 @@ def _write(
         "updatedAt": timestamp(now),
     }
     row.summary = content | {"etag": canonical_hash(content)}
+    sizes = select(func.sum(func.length(ProjectRow.summary))).where(ProjectRow.team == row.team)
+    if (session.scalar(sizes) or 0) > _MOST_BYTES_A_TEAM:
+        message = "Your team's projects would not fit in one list of 8 MiB. Make some smaller."
+        raise RequestError("limit_exceeded", message, "trainingSetup")
     return summary_of(row)

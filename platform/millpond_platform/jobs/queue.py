@@ -5,7 +5,7 @@ The next turn goes to whoever holds the fewest GPUs, and then to whoever started
 
 import heapq
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import count
 from typing import NamedTuple
 
@@ -39,10 +39,12 @@ class Queue(NamedTuple):
     order: list[Ticket]
     gpus_in_use: int
 
-    def startable(self, gpus: int) -> list[Ticket]:
+    def startable(self, gpus: int, stranded: Container[str] = ()) -> list[Ticket]:
         """None overtakes a job that does not fit yet, or two GPUs might never be free at once."""
         free, starting = gpus - self.gpus_in_use, []
         for ticket in self.order:
+            if ticket.id in stranded:  # its offering is away
+                continue
             if ticket.gpus > free:
                 break
             free -= ticket.gpus
@@ -94,10 +96,10 @@ def _in_turns(
             heapq.heappush(turns, Standing(gpus, next(clock), line[0].number, turn.name))
 
 
-def read_queue(session: Session) -> Queue:
+def read_queue(session: Session, joining: Ticket | None = None) -> Queue:
     columns = (JobRow.number, JobRow.id, JobRow.team, JobRow.user, JobRow.gpu_count)
     query = select(JobRow.state, JobRow.admitted_at, *columns).where(JobRow.state.in_(UNFINISHED))
-    waiting, running = [], []
+    waiting, running = [joining] if joining else [], []
     for job in session.execute(query):
         if job.admitted_at is not None:
             running.append(Ticket._make(job[2:]))

@@ -1,5 +1,10 @@
 """What every part of the service works with. It holds no state of its own."""
 
+import secrets
+from contextlib import suppress
+from functools import cached_property
+
+from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from millpond_platform.errors import InputError, ServiceError
@@ -10,7 +15,7 @@ from millpond_platform.settings import ServiceSettings
 from millpond_platform.storage import Storage
 from millpond_platform.store.database import Database
 from millpond_platform.store.lease import read_lease
-from millpond_platform.store.tables import JobRow
+from millpond_platform.store.tables import JobRow, SecretRow
 
 
 class Service:
@@ -24,6 +29,14 @@ class Service:
         self.database = Database(settings.database)
         self.database.upgrade()
         self.sandbox = Sandbox(settings.check_seconds, settings.check_memory_bytes)
+
+    @cached_property
+    def review_secret(self) -> str:
+        """In the database, so that a review outlives a restart and suits every replica."""
+        with suppress(IntegrityError), self.database.writing() as session:
+            session.add(SecretRow(name="review", value=secrets.token_hex(32)))
+        with self.database.reading() as session:
+            return session.get_one(SecretRow, "review").value
 
     def storage(self, team: str) -> Storage:
         return self._storage.under(f"teams/{team}")

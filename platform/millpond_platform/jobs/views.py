@@ -8,20 +8,34 @@ from sqlalchemy.orm import Session
 from millpond_platform.contracts.job import (
     EventPage,
     Job,
+    JobDetail,
     JobEvent,
     JobLog,
     Level,
     LogPage,
+    NamedJob,
     Output,
     Outputs,
+    PhaseSeconds,
     QueueStatus,
     Receipt,
     State,
     StepProgress,
 )
 from millpond_platform.contracts.wire import timestamp
-from millpond_platform.pricing.money import dollars
-from millpond_platform.store.tables import EventRow, JobDocumentsRow, JobRow, LogRow, OutputRow
+from millpond_platform.jobs.lifecycle import billed_seconds
+from millpond_platform.pricing.calibration import Record
+from millpond_platform.pricing.forecast import Forecast, seconds_by_phase
+from millpond_platform.pricing.money import cost, dollars
+from millpond_platform.store.tables import (
+    AttemptRow,
+    EventRow,
+    JobDocumentsRow,
+    JobRow,
+    LogRow,
+    OutputRow,
+    TimingRow,
+)
 
 _Line = TypeVar("_Line", EventRow, LogRow)
 
@@ -59,6 +73,32 @@ def job_view(job: JobRow, now: float) -> Job:
         created_at=created_at,
         updated_at=timestamp(job.updated_at),
         completed_at=None if job.completed_at is None else timestamp(job.completed_at),
+    )
+
+
+def named_view(job: JobRow, now: float) -> NamedJob:
+    return NamedJob(name=job.name, user_id=job.user, job=job_view(job, now))
+
+
+def detail_view(session: Session, job: JobRow, now: float) -> JobDetail:
+    documents, timing = session.get_one(JobDocumentsRow, job.id), session.get(TimingRow, job.id)
+    actual = seconds_by_phase(Record.model_validate(timing.record)) if timing else {}
+    attempts = list(session.scalars(select(AttemptRow).filter_by(job_id=job.id)))
+    expected = job.expected_seconds
+    return JobDetail(
+        **dict(named_view(job, now)),
+        submission=documents.submission,
+        estimated_seconds=expected,
+        estimated_usd=None if expected is None else dollars(cost(job.hourly_rate, expected)),
+        billed_seconds=billed_seconds(attempts),
+        phases=[
+            PhaseSeconds(
+                phase=one.phase,
+                estimated=one.seconds.expected if one.seconds else None,
+                actual=actual.get(one.phase),
+            )
+            for one in Forecast.model_validate(documents.forecast).phases
+        ],
     )
 
 

@@ -15,5 +15,16 @@ def dollars(amount: int) -> float:
     return amount / _MICRO
 
 
+def usd(amount: float) -> str:
+    """With more decimals where cents would hide it."""
+    if amount >= 1 or round(amount, 2) == amount:
+        return f"${amount:,.2f}"
+    return f"${amount:.4f}" if amount >= 0.001 else f"${amount:.6f}"
+
+
+def seconds_bought(amount: int, hourly_rate: int) -> float:
+    return amount * 3600 / hourly_rate if hourly_rate else math.inf
+
+
 def cost(hourly_rate: int, seconds: float) -> int:
     return math.floor(hourly_rate * seconds / 3600)

@@ -28,6 +28,12 @@ class Offering(Document):
     placement: Placement
 
     @property
+    def cohort(self) -> str:
+        """Runs calibrate each other only on the same hardware and runtime."""
+        kind = [self.hardware.device, self.hardware.name, self.hardware.cores, self.gpu_count]
+        return canonical_hash([kind, runtime_hash()])
+
+    @property
     def is_h100_hbm3(self) -> bool:
         return bool(re.search(r"H100.*HBM3", self.gpu_type))
 

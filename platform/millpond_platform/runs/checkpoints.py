@@ -9,6 +9,7 @@ from millpond_platform.runs.execution import Execution
 from millpond_platform.storage import Storage
 
 KEPT = 3
+SECONDS_BETWEEN_CHECKPOINTS = 300
 _STATE = "state.safetensors"
 _MANIFEST = "manifest.json"
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
@@ -78,7 +79,19 @@ class Published(Document):
     out_of_time: bool
 
 
-Event = Placed | Note | Started | Stepped | Evaluated | Sampled | Checkpointed | Published
+TimedPart = Literal["download", "load", "sampling", "checkpoint", "publication"]
+
+
+class Timed(Document):
+    """Steps and evaluations carry their own times."""
+
+    type: Literal["timed"] = "timed"
+    part: TimedPart
+    seconds: float
+    ended_at: float  # in seconds since 1970
+
+
+Event = Placed | Note | Started | Stepped | Evaluated | Sampled | Checkpointed | Published | Timed
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
 
 
@@ -97,6 +110,12 @@ class EventWriter:
         recent = time.monotonic() - self._written_at < _SECONDS_BETWEEN_FILES
         if not (recent and isinstance(event, Stepped)):
             self.flush()
+
+    @contextmanager
+    def timing(self, part: TimedPart) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.emit(Timed(part=part, seconds=time.perf_counter() - began, ended_at=time.time()))
 
     def flush(self) -> None:
         if self._waiting:

@@ -26,6 +26,18 @@ _USABLE_MEMORY = 0.92
 
 
 @dataclass(frozen=True)
+class Rates:
+    """Peak speeds: of one GPU, or of all the CPU's `threads`."""
+
+    fp32_flops: float
+    bf16_flops: float | None  # None where it is only emulated
+    memory_bytes_a_second: float
+    operation_seconds: float  # for torch to dispatch one
+    interpreter_seconds: float  # for Python to make a string and store it
+    threads: int
+
+
+@dataclass(frozen=True)
 class Hardware:
     """One node, as a worker on it finds it."""
 
@@ -34,6 +46,7 @@ class Hardware:
     memory_bytes: int  # of one GPU, or of the whole machine where the CPU trains
     native_bf16: bool
     cores: int
+    rates: Rates | None = None
 
     def room(self, workers: int) -> float:
         """The memory that each worker may count on."""

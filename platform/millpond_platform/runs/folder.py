@@ -1,6 +1,7 @@
 """The run folder: the only channel between whoever starts a run and the workers that train it."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +20,7 @@ from millpond_platform.runs.checkpoints import Checkpoints
 from millpond_platform.runs.events import EventReader
 from millpond_platform.runs.execution import Execution
 from millpond_platform.runs.plan import Plan, TokenCounts
-from millpond_platform.runs.result import History, Result
+from millpond_platform.runs.result import Failure, History, Result
 from millpond_platform.storage import Storage
 
 _RUN, _RESULT, _METRICS = "run.json", "result.json", "metrics.jsonl"
@@ -35,6 +36,21 @@ class Placement(Document):
     resource: Literal["CPU", "GPU"]  # what each worker takes one of, from Ray
 
 
+class Cap(Document):
+    """When the workers must be gone, and what to expect of the work before it has been timed."""
+
+    deadline: float  # in seconds since 1970
+    failure: Failure  # what reaching it is called
+    release_seconds: float
+    publication_seconds: float
+    checkpoint_seconds: float
+    evaluation_seconds: float
+    step_seconds: float
+
+    def seconds_to_work(self) -> float:
+        return self.deadline - self.release_seconds - time.time()
+
+
 class Run(Document):
     """`run.json`. The plan never changes; the rest is written anew for each attempt."""
 
@@ -44,6 +60,7 @@ class Run(Document):
     settings: Extension
     execution: Execution
     placement: Placement
+    cap: Cap | None = None
 
 
 class RunFolder:

@@ -51,17 +51,23 @@ class ModelFiles:
     commit: str | None  # None for a model in a folder
 
     def revision(self) -> str:
-        return self.commit or _hash_files([self.folder / "config.json", *self.fetch_weights()])
+        return self.commit or _hash_files([self.folder / "config.json", *self._weight_files()])
 
     def tokenizer_revision(self) -> str:
         return self.commit or _hash_files(self.folder / name for name in _TOKENIZER_FILES)
 
-    def fetch_weights(self) -> list[Path]:
+    def has_weights(self) -> bool:
+        return all(path.exists() for path in self._weight_files())
+
+    def _weight_files(self) -> list[Path]:
         index = self.folder / _WEIGHTS_INDEX
         names = _shard_names(index) if index.exists() else [_SINGLE_WEIGHTS]
+        return [self.folder / name for name in names]
+
+    def fetch_weights(self) -> list[Path]:
+        paths = self._weight_files()
         if self.commit:
-            _download(self.id, self.commit, names)
-        paths = [self.folder / name for name in names]
+            _download(self.id, self.commit, [str(path.relative_to(self.folder)) for path in paths])
         for path in paths:
             if not path.exists():
                 offline = " in the cache, and HF_HUB_OFFLINE is set" * _offline(self.commit)

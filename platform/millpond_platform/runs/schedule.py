@@ -36,6 +36,11 @@ class Schedule:
             for place in range((step - 1) * size, min(step * size, self.rows_seen))
         ]
 
+    def whole_epochs_and_rest(self) -> tuple[int, list[int]]:
+        """How many times every row is seen, and the rows that are seen once more."""
+        epochs, rest = divmod(self.rows_seen, self.rows)
+        return epochs, _epoch_order(self.rows, self.optimizer.seed, epochs)[:rest] if rest else []
+
     def learning_rate(self, step: int) -> float:
         """Linear warm-up, then linear decay; no step is wasted on a rate of zero."""
         warm_up = math.ceil(self.steps * _WARM_UP_SHARE)

@@ -26,13 +26,17 @@ class Caller:
     is_operator: bool = False
 
 
+def require_name(flag: str, name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise InputError(
+            f"{flag} {name!r:.120} cannot be used. Give up to 100 letters, digits and _.@+-, "
+            "starting with a letter or a digit."
+        )
+
+
 def create_key(database: Database, owner: Caller) -> tuple[str, KeyRow]:
-    for flag, name in (("--team", owner.team), ("--user", owner.user)):
-        if not _NAME.fullmatch(name):
-            raise InputError(
-                f"{flag} {name!r:.120} cannot be used. Give up to 100 letters, digits and _.@+-, "
-                "starting with a letter or a digit."
-            )
+    require_name("--team", owner.team)
+    require_name("--user", owner.user)
     secret = f"mpk_{secrets.token_hex(32)}"
     row = KeyRow(
         id=new_id("key"),

@@ -155,6 +155,7 @@ class JobRow(Owned):
         Index(None, "team", "project_id", "number"),
         Index(None, "team", "user_id", "admitted_at"),
         Index(None, "state"),
+        Index(None, "delete_at"),
     )
 
     name: Mapped[str]
@@ -166,7 +167,13 @@ class JobRow(Owned):
     offering_id: Mapped[str]
     gpu_count: Mapped[int]
     steps_planned: Mapped[int]
-    seconds_allowed: Mapped[float]
+    spend_cap: Mapped[_Big]
+    wall_seconds: Mapped[float]
+    least_seconds: Mapped[float]  # that an attempt needs, to yield anything
+    expected_seconds: Mapped[float | None]
+    expected_spread: Mapped[float]  # the top of its range over the expected
+    retention_days: Mapped[_Big | None]
+    is_exportable: Mapped[bool]
     state: Mapped[str]
     phase: Mapped[str]
     updated_at: Mapped[float]
@@ -180,6 +187,8 @@ class JobRow(Owned):
     spent: Mapped[_Big] = mapped_column(default=0)
     completed_at: Mapped[float | None] = mapped_column(default=None)
     terminal_reason: Mapped[str | None] = mapped_column(default=None)
+    troubled_since: Mapped[float | None] = mapped_column(default=None)
+    delete_at: Mapped[float | None] = mapped_column(default=None)  # None again once deleted
 
 
 class JobDocumentsRow(Table):
@@ -190,7 +199,48 @@ class JobDocumentsRow(Table):
     job_id: Mapped[_JobKey]
     submission: Mapped[Json]
     planned: Mapped[Json]
+    forecast: Mapped[Json]
     receipt: Mapped[Json | None] = mapped_column(default=None)
+
+
+class InputRow(Table):
+    """Something in the team's storage that a job was made from, and has not yet let go of."""
+
+    __tablename__ = "inputs"
+    __table_args__ = (Index(None, "team", "path"),)
+
+    job_id: Mapped[_JobKey]
+    path: Mapped[_Key]
+    team: Mapped[str]
+
+
+class TimingRow(Table):
+    """What a finished job took, for calibrating estimates."""
+
+    __tablename__ = "timings"
+    __table_args__ = (Index(None, "cohort", "team", "created_at"),)
+
+    job_id: Mapped[_JobKey]
+    cohort: Mapped[str]  # the hardware and the runtime
+    team: Mapped[str]
+    created_at: Mapped[float]
+    record: Mapped[Json]
+
+
+class BalanceRow(Table):
+    """What a team may still spend, the caps of its unfinished jobs included."""
+
+    __tablename__ = "balances"
+
+    team: Mapped[_Key]
+    amount: Mapped[_Big]
+
+
+class SecretRow(Table):
+    __tablename__ = "secrets"
+
+    name: Mapped[_Key]
+    value: Mapped[str]
 
 
 class AttemptRow(Table):

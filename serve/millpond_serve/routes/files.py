@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from millpond_platform.contracts.files import DeletedFile, File, FilePage
 from millpond_platform.errors import RequestError
-from millpond_platform.jobs import uploads
+from millpond_platform.jobs import retention, uploads
 from millpond_platform.jobs.uploads import file_view
 from millpond_platform.store import owned
 from millpond_platform.store.tables import FileRow
@@ -76,6 +76,7 @@ def get_file(call: Calling, file_id: str) -> Response:
 def get_file_content(call: Calling, file_id: str) -> Response:
     with call.service.database.reading() as session:
         row = owned.find(session, FileRow, call.team, file_id)
+        retention.require_exportable(session, call.team, uploads.path_of(row))
     return download(call.service.storage(call.team), uploads.path_of(row), row.filename)
 
 

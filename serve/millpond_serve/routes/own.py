@@ -7,10 +7,12 @@ from starlette.responses import Response
 
 from millpond_platform.contracts.canonical import canonical_json
 from millpond_platform.contracts.draft import Draft
-from millpond_platform.contracts.job import JobDetail, NamedJob, NamedJobPage
+from millpond_platform.contracts.estimate import EstimateRequest
+from millpond_platform.contracts.job import JobDetail, NamedJobPage
+from millpond_platform.contracts.quote import Identity, Quote, Usage
 from millpond_platform.contracts.submission import Submission
 from millpond_platform.errors import NotFoundError
-from millpond_platform.jobs import drafting, views
+from millpond_platform.jobs import drafting, estimating, ledger, retention, views
 from millpond_platform.jobs.outputs import RECEIPT_PATH
 from millpond_platform.store import owned
 from millpond_platform.store.tables import JobDocumentsRow, JobRow
@@ -27,6 +29,24 @@ async def build_submission(call: Calling) -> Response:
     return reply(await call.slowly(drafting.draft_submission, call.team, await call.body(Draft)))
 
 
+@router.post("/quotes", **takes(EstimateRequest, Quote))
+async def quote(call: Calling) -> Response:
+    """The estimate, with token counts and every offering's time and cost."""
+    return reply(await call.slowly(estimating.quote, call.caller, await call.body(EstimateRequest)))
+
+
+@router.get("/identity", response_model=Identity)
+def get_identity(call: Calling) -> Response:
+    return reply(Identity(team_id=call.team, user_id=call.caller.user))
+
+
+@router.get("/usage", response_model=Usage)
+def get_usage(call: Calling) -> Response:
+    """Spend by user and job: of the key's own team, or of every team for an operator's key."""
+    with call.service.database.reading() as session:
+        return reply(ledger.usage(session, None if call.caller.is_operator else call.team))
+
+
 @router.get("/jobs", response_model=NamedJobPage)
 def list_named_jobs(
     call: Calling, cursor: str | None = None, limit: PageSize = DEFAULT_PAGE
@@ -34,16 +54,17 @@ def list_named_jobs(
     """Jobs with their names and owners, newest first."""
     with call.service.database.reading() as session:
         rows, after = owned.page(session, JobRow, call.team, owned.Paging(limit, cursor, "cursor"))
-    return reply(NamedJobPage(jobs=list(map(_named, rows)), next_cursor=after))
+    return reply(
+        NamedJobPage(jobs=[views.named_view(row, time.time()) for row in rows], next_cursor=after)
+    )
 
 
 @router.get("/jobs/{job_id}", response_model=JobDetail)
 def get_job_detail(call: Calling, job_id: str) -> Response:
-    """A job with its name, its owner and the submission that made it."""
+    """A job with its name, its owner, its submission, and its estimate beside what it took."""
     with call.service.database.reading() as session:
         job = owned.find(session, JobRow, call.team, job_id)
-        submission = session.get_one(JobDocumentsRow, job.id).submission
-    return reply(JobDetail(**dict(_named(job)), submission=submission))
+        return reply(views.detail_view(session, job, time.time()))
 
 
 @router.get("/jobs/{job_id}/outputs/{name}", **BYTES)
@@ -58,9 +79,7 @@ def download_output(call: Calling, job_id: str, name: str) -> Response:
         raise NotFoundError.of("output", f"{job_id}:{name}")
     if row.path == RECEIPT_PATH:
         return Response(canonical_json(documents.receipt), media_type="application/octet-stream")
+    if not job.is_exportable:
+        raise retention.not_exportable(job.id)
     filename = row.output["metadata"]["filename"]
     return download(call.service.run_folder(job).storage, row.path, filename)
-
-
-def _named(job: JobRow) -> NamedJob:
-    return NamedJob(name=job.name, user_id=job.user, job=views.job_view(job, time.time()))

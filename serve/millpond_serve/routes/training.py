@@ -10,7 +10,8 @@ from starlette.responses import Response
 
 from millpond_platform.contracts.bundle import ArtifactUpload, StagedArtifact
 from millpond_platform.contracts.compute import Capabilities, Catalog
-from millpond_platform.jobs import staging
+from millpond_platform.contracts.estimate import Estimate, EstimateRequest
+from millpond_platform.jobs import estimating, staging
 from millpond_platform.jobs.capabilities import capabilities, unsupported
 from millpond_platform.jobs.queue import read_queue
 from millpond_platform.jobs.service import read_stock
@@ -44,13 +45,16 @@ async def stage_artifact(call: Calling) -> Response:
         return reply(await call.slowly(staging.stage, call.caller, body))
 
 
-@router.post("/estimates", include_in_schema=False)
-def refuse_estimate() -> None:
-    raise unsupported("estimates")
+@router.post("/estimates", **takes(EstimateRequest, Estimate))
+async def estimate(call: Calling) -> Response:
+    """Prices the exact plan. It launches nothing and reserves nothing."""
+    quoted = await call.slowly(estimating.quote, call.caller, await call.body(EstimateRequest))
+    return reply(quoted.estimate)
 
 
-@router.post("/jobs/{job_id}/recover", include_in_schema=False)
-def refuse_recovery(call: Calling, job_id: str) -> None:
+@router.post("/jobs/{job_id}/recover")
+def recover_job(call: Calling, job_id: str) -> None:
+    """Refused: this service does not offer it."""
     with call.service.database.reading() as session:
         owned.find(session, JobRow, call.team, job_id)
     raise unsupported("checkpoint recovery")

@@ -129,6 +129,11 @@ def test_shapes_agree_with_the_protocols_own_client(name):
     for seed in range(150):
         chance = random.Random(seed)
         document = instance_of(schema, chance)
+        if model is Submission:
+            same_cap = {"approval.maximumSpendUsd": document["budget"]["maximumSpendUsd"]}
+            document = changed(document, same_cap)
+            normal = wire.validate(name, document, request=True)
+            document["contentHash"] = sealed(normal)["contentHash"]
         document = spoilt(document, chance) if seed % 3 else document
         try:
             theirs = wire.validate(name, document, request=True)

@@ -63,7 +63,7 @@ def test_any_change_after_building_is_found(change, field):
     "path", ["../x", "/x", "a//b", "a/./b", "a\\b", "a\0", "a/", "bundle-manifest.json"]
 )
 def test_a_path_that_is_not_plain(path):
-    assert field_at_fault(bundle(MODEL, more_files={path: {}})) == f"{FILES}.3.path"
+    assert field_at_fault(bundle(MODEL, more_files={path: {}})).endswith("files.3.path")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,12 @@ down_revision = None
 
 def upgrade() -> None:
     op.create_table(
+        "balances",
+        sa.Column("team", sa.Text(), nullable=False),
+        sa.Column("amount", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("team", name="pk_balances"),
+    )
+    op.create_table(
         "bundles",
         sa.Column("number", sa.Integer(), nullable=False),
         sa.Column("id", sa.Text(), nullable=False),
@@ -56,7 +62,13 @@ def upgrade() -> None:
         sa.Column("offering_id", sa.Text(), nullable=False),
         sa.Column("gpu_count", sa.Integer(), nullable=False),
         sa.Column("steps_planned", sa.Integer(), nullable=False),
-        sa.Column("seconds_allowed", sa.Double(), nullable=False),
+        sa.Column("spend_cap", sa.BigInteger(), nullable=False),
+        sa.Column("wall_seconds", sa.Double(), nullable=False),
+        sa.Column("least_seconds", sa.Double(), nullable=False),
+        sa.Column("expected_seconds", sa.Double(), nullable=True),
+        sa.Column("expected_spread", sa.Double(), nullable=False),
+        sa.Column("retention_days", sa.BigInteger(), nullable=True),
+        sa.Column("is_exportable", sa.Boolean(), nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
         sa.Column("phase", sa.Text(), nullable=False),
         sa.Column("updated_at", sa.Double(), nullable=False),
@@ -70,10 +82,13 @@ def upgrade() -> None:
         sa.Column("spent", sa.BigInteger(), nullable=False),
         sa.Column("completed_at", sa.Double(), nullable=True),
         sa.Column("terminal_reason", sa.Text(), nullable=True),
+        sa.Column("troubled_since", sa.Double(), nullable=True),
+        sa.Column("delete_at", sa.Double(), nullable=True),
         sa.PrimaryKeyConstraint("number", name="pk_jobs"),
         sa.UniqueConstraint("id", name="uq_jobs_id"),
         sa.UniqueConstraint("team", "idempotency_key", name="uq_jobs_team_idempotency_key"),
     )
+    op.create_index("ix_jobs_delete_at", "jobs", ["delete_at"])
     op.create_index("ix_jobs_state", "jobs", ["state"])
     op.create_index("ix_jobs_team_number", "jobs", ["team", "number"])
     op.create_index("ix_jobs_team_project_id_number", "jobs", ["team", "project_id", "number"])
@@ -130,6 +145,12 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("team", "operation_id", name="pk_saves"),
     )
     op.create_table(
+        "secrets",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("value", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("name", name="pk_secrets"),
+    )
+    op.create_table(
         "attempts",
         sa.Column("job_id", sa.Text(), nullable=False),
         sa.Column("number", sa.Integer(), nullable=False),
@@ -158,10 +179,20 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("job_id", "sequence", name="pk_events"),
     )
     op.create_table(
+        "inputs",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("path", sa.Text(), nullable=False),
+        sa.Column("team", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_inputs_job_id"),
+        sa.PrimaryKeyConstraint("job_id", "path", name="pk_inputs"),
+    )
+    op.create_index("ix_inputs_team_path", "inputs", ["team", "path"])
+    op.create_table(
         "job_documents",
         sa.Column("job_id", sa.Text(), nullable=False),
         sa.Column("submission", sa.Text(), nullable=False),
         sa.Column("planned", sa.Text(), nullable=False),
+        sa.Column("forecast", sa.Text(), nullable=False),
         sa.Column("receipt", sa.Text(), nullable=True),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_job_documents_job_id"),
         sa.PrimaryKeyConstraint("job_id", name="pk_job_documents"),
@@ -204,4 +235,17 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("number", name="pk_preparations"),
         sa.UniqueConstraint("id", name="uq_preparations_id"),
         sa.UniqueConstraint("team", "idempotency_key", name="uq_preparations_team_idempotency_key"),
+    )
+    op.create_table(
+        "timings",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("cohort", sa.Text(), nullable=False),
+        sa.Column("team", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("record", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_timings_job_id"),
+        sa.PrimaryKeyConstraint("job_id", name="pk_timings"),
+    )
+    op.create_index(
+        "ix_timings_cohort_team_created_at", "timings", ["cohort", "team", "created_at"]
     )

@@ -1,0 +1,59 @@
+"""The estimate and the caps of a run that has no service."""
+
+import math
+import time
+from typing import TYPE_CHECKING
+
+from millpond.cli.estimate_view import duration
+from millpond.cli.flags import require_amount
+from millpond.cli.terminal import Terminal
+from millpond_platform.errors import InputError
+from millpond_platform.pricing.caps import Allowance
+from millpond_platform.pricing.forecast import forecast
+from millpond_platform.pricing.money import cost, dollars, microdollars, usd
+from millpond_platform.pricing.work import count_work
+from millpond_platform.runs.folder import Cap
+from millpond_platform.settings import Settings
+
+if TYPE_CHECKING:
+    from millpond_train.launch import Sizing
+
+_LONGEST_SECONDS = 10**9
+
+
+class LocalBudget:
+    """Caps count from the start of the command, since a rented machine bills for all of it."""
+
+    def __init__(
+        self, terminal: Terminal, settings: Settings, max_usd: float | None, max_seconds: int | None
+    ) -> None:
+        require_amount("--max-usd", max_usd)
+        if max_usd is not None and "hourly_usd" not in settings.model_fields_set:
+            raise InputError("--max-usd needs --hourly-usd: what one GPU here costs for an hour.")
+        self._terminal, self._settings = terminal, settings
+        self._spend_cap = None if max_usd is None else microdollars(max_usd)
+        self._seconds = min(max_seconds or math.inf, _LONGEST_SECONDS)
+        self.is_capped = max_usd is not None or max_seconds is not None
+
+    def foresee(self, sizing: "Sizing", *, is_resumed: bool) -> Cap | None:
+        if is_resumed and not self.is_capped:
+            return None
+        run, settings, began = sizing.run, self._settings, self._terminal.began_at
+        work = count_work(
+            run.plan, sizing.train, sizing.held_out, sizing.shape, run.execution, run.settings
+        )
+        download_rate = settings.download_bytes_a_second if sizing.must_download else None
+        foreseen = forecast(work, sizing.hardware.rates, [], download_rate)
+        gpus = run.execution.workers if run.placement.resource == "GPU" else 1
+        rate = microdollars(settings.hourly_usd) * gpus
+        if (total := foreseen.total) and not is_resumed:
+            span = f"{duration(total.low)} to {duration(total.high)}"
+            price = f", {usd(dollars(cost(rate, total.expected)))}" if rate else ""
+            self._terminal.note(f"Estimate: {duration(total.expected)} ({span}){price}.")
+        if not self.is_capped:
+            return None
+        allowed = Allowance(self._spend_cap, self._seconds, rate)
+        warning = allowed.vet(foreseen, already_used=time.time() - began)
+        if warning and not is_resumed:  # it would count the steps that are already made
+            self._terminal.note(warning)
+        return foreseen.cap(began + allowed.seconds, allowed.failure())

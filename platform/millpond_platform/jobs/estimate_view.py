@@ -1,0 +1,165 @@
+"""A forecast in the protocol's words, with its signed review."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from millpond_platform.contracts.estimate import Estimate, EstimateRequest
+from millpond_platform.contracts.wire import timestamp
+from millpond_platform.jobs.admission import Vetted
+from millpond_platform.jobs.appraisal import Appraiser
+from millpond_platform.jobs.reviews import input_hash
+from millpond_platform.jobs.service import Service
+from millpond_platform.pricing import calibration, review
+from millpond_platform.pricing.forecast import PhaseTime, Span
+from millpond_platform.pricing.money import cost, dollars
+from millpond_platform.pricing.offerings import runtime_hash
+from millpond_platform.pricing.ranking import Option
+from millpond_platform.pricing.timing import Part
+from millpond_platform.pricing.work import MOST_STEPS_PACKED
+from millpond_platform.store.tables import new_id
+
+VALID_SECONDS = 3600
+
+
+def estimate_view(
+    service: Service,
+    request: EstimateRequest,
+    vetted: Vetted,
+    appraiser: Appraiser,
+    option: Option,
+    now: float,
+) -> Estimate:
+    offering, forecast, wait = option.offering, option.forecast, option.wait
+    total, records = forecast.total, appraiser.records[offering.id]
+    claims = {
+        "estimateId": new_id("estimate"),
+        "inputHash": input_hash(vetted, option),
+        "requestHash": request.request_hash,
+        "pricingVersion": review.pricing_version(offering),
+        "expiresAt": timestamp(now + VALID_SECONDS),
+    }
+    lacking = "partial" if Part.TRAINING in forecast.once else "insufficient_evidence"
+    complete = sum(record.is_complete for record in records)
+    return Estimate.model_validate(
+        {
+            "schemaVersion": "openpond.trainingEstimate.v1",
+            "id": claims["estimateId"],
+            **{key: claims[key] for key in ("requestHash", "inputHash", "expiresAt")},
+            "teamId": request.team_id,
+            "source": request.source_identity(),
+            "status": "available" if total else lacking,
+            "currency": "USD",
+            "createdAt": timestamp(now),
+            "estimatorVersion": f"millpond-{calibration.VERSION}",
+            "runtimeVersion": runtime_hash(),
+            "pricing": {"version": claims["pricingVersion"], "quoteExpiresAt": None},
+            "gpu": {
+                "requested": vetted.submission.selection,
+                "resolved": offering.model_dump(include={"gpu_type", "gpu_count"})
+                | {"availabilityId": offering.id},
+                "customerHourlyUsd": dollars(offering.hourly_rate),
+                "availability": "unknown" if not wait else "limited" if wait.high else "available",
+            },
+            "configuration": _configuration(vetted, option),
+            "cost": _cost(option),
+            "executionSeconds": _duration(total),
+            "queueWaitSeconds": _duration(wait) if wait else None,
+            "calibration": {
+                "version": calibration.VERSION,
+                "cohortHash": offering.cohort,
+                "completedSamples": complete,
+                "partialSamples": len(records) - complete,
+                "scope": "authorized_aggregate"
+                if service.settings.shared_calibration
+                else "workspace",
+            },
+            "assumptions": list(_assumptions(service, appraiser, option)),
+            "unknowns": [
+                f"{one.phase}: {_lack(one)}" for one in forecast.phases if not one.seconds
+            ],
+            "review": review.signed(service.review_secret, request.team_id, claims),
+        }
+    )
+
+
+def _configuration(vetted: Vetted, option: Option) -> dict[str, Any]:
+    plan, approval = vetted.planned.plan, vetted.submission.approval
+    return {
+        "modelId": vetted.planned.recipe.base_model.id[:191],
+        "modelRevision": plan.base_model.revision,
+        "method": "sft",
+        "loraRank": plan.lora.rank,
+        "adapterMode": None,
+        "groups": option.work.steps,
+        "rolloutConcurrency": None,
+        "maxOutputTokens": option.work.sample_tokens,
+        "trainingRows": plan.train.rows,
+        "evaluationRows": plan.held_out.rows,
+        "retentionDays": approval.retention_days or None,  # the reply has no room for 0
+        "approvedMaximumUsd": approval.maximum_spend_usd or None,
+    }
+
+
+def _cost(option: Option) -> dict[str, Any]:
+    """The totals are sums of the components' whole microdollars, so they add up."""
+    forecast, rate = option.forecast, option.offering.hourly_rate
+    resource = "gpu" if option.offering.hardware.device == "cuda" else "cpu"
+    amounts = [
+        Span(*(cost(rate, bound) for bound in one.seconds)) if one.seconds else None
+        for one in forecast.phases
+    ]
+    total = Span().plus(*filter(None, amounts)) if forecast.total else None
+    reserve = math.ceil(rate * forecast.reserve_seconds / 3600) if forecast.once else None
+    return {
+        **_priced(total),
+        "knownMinimumUsd": dollars(math.ceil(rate * forecast.least_seconds / 3600)),
+        "recommendedMaximumUsd": dollars(int(total.high) + (reserve or 0)) if total else None,
+        "minimumCleanupReserveUsd": None if reserve is None else dollars(reserve),
+        "components": [
+            {
+                "phase": one.phase,
+                "resource": resource,
+                "expectedSeconds": one.seconds.expected if one.seconds else None,
+                **_priced(amount),
+                "evidence": _evidence(one),
+                "reason": None if one.seconds else _lack(one),
+            }
+            for one, amount in zip(forecast.phases, amounts, strict=True)
+        ],
+    }
+
+
+def _priced(amount: Span | None) -> dict[str, Any]:
+    shown = _duration(Span(*(dollars(int(bound)) for bound in amount)) if amount else None)
+    return {"expectedUsd": shown["expected"], "planningRangeUsd": shown["planningRange"]}
+
+
+def _duration(span: Span | None) -> dict[str, Any]:
+    if span is None:
+        return {"expected": None, "planningRange": None}
+    return {"expected": span.expected, "planningRange": {"low": span.low, "high": span.high}}
+
+
+def _evidence(one: PhaseTime) -> str:
+    return (
+        "unavailable" if not one.seconds else "measured" if one.is_measured else "configured_rate"
+    )
+
+
+def _lack(one: PhaseTime) -> str:
+    if one.phase == "backbone_materialization":
+        return "There is no rate for fetching and loading the model."
+    return "The hardware's rates could not be measured."
+
+
+def _assumptions(service: Service, appraiser: Appraiser, option: Option) -> Iterator[str]:
+    yield "The job needs one attempt, and no other work slows its machine."
+    if option.forecast.once and not appraiser.records[option.offering.id]:
+        yield "No job has yet finished on this hardware, so the times come from a physical model."
+    if appraiser.must_download and (rate := service.settings.download_bytes_a_second):
+        yield f"The model's weights must first be fetched, at {rate / 1e6:,.0f} MB a second."
+    if option.work.steps > MOST_STEPS_PACKED:
+        yield f"What the steps share was counted on {MOST_STEPS_PACKED:,} of them, evenly spread."
+    if option.work.validations:
+        yield f"The final evaluation includes {option.work.validations} between epochs."

@@ -1,0 +1,143 @@
+"""A job's phases with their seconds, and the caps that follow from them."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from millpond_platform.contracts.common import Document
+from millpond_platform.contracts.estimate import Phase
+from millpond_platform.pricing.calibration import Record, correction
+from millpond_platform.pricing.timing import Part, modelled_seconds, seconds_of
+from millpond_platform.pricing.work import Work
+from millpond_platform.runs.checkpoints import SECONDS_BETWEEN_CHECKPOINTS
+from millpond_platform.runs.execution import Rates
+from millpond_platform.runs.folder import Cap
+from millpond_platform.runs.result import Failure
+
+# Ending a trainer that hangs takes this long, however quickly a sound one leaves.
+LEAST_RELEASE_SECONDS = 10.0
+
+
+class Span(NamedTuple):
+    expected: float = 0
+    low: float = 0
+    high: float = 0
+
+    def plus(self, *others: "Span") -> "Span":
+        return Span(*map(sum, zip(self, *others, strict=True)))
+
+    def times(self, factor: float) -> "Span":
+        return Span(*(value * factor for value in self))
+
+
+class PhaseTime(Document):
+    phase: Phase
+    seconds: Span | None  # None where there is no rate
+    is_measured: bool
+
+
+class Forecast(Document):
+    phases: tuple[PhaseTime, ...]
+    once: dict[Part, Span]  # the parts that have a rate
+    first_step: Span
+
+    @property
+    def total(self) -> Span | None:
+        known = [phase.seconds for phase in self.phases if phase.seconds is not None]
+        return Span().plus(*known) if len(known) == len(self.phases) else None
+
+    @property
+    def least_seconds(self) -> float:
+        """The least that yields anything: start-up, one step, one checkpoint and cleanup."""
+        needed = (Part.STARTUP, Part.DOWNLOAD, Part.LOAD, Part.CHECKPOINT, Part.PUBLICATION)
+        return self.first_step.plus(*map(self._of, (*needed, Part.CLEANUP))).low
+
+    @property
+    def reserve_seconds(self) -> float:
+        """The last checkpoint, publication and release."""
+        return self._of(Part.CHECKPOINT).high + self._of(Part.PUBLICATION).high + self._release
+
+    def cap(self, deadline: float, failure: Failure) -> Cap:
+        return Cap(
+            deadline=deadline,
+            failure=failure,
+            release_seconds=self._release,
+            publication_seconds=self._of(Part.PUBLICATION).high,
+            checkpoint_seconds=self._of(Part.CHECKPOINT).high,
+            evaluation_seconds=self._of(Part.EVALUATION).expected,
+            step_seconds=self.first_step.high,
+        )
+
+    @property
+    def _release(self) -> float:
+        return max(LEAST_RELEASE_SECONDS, self._of(Part.CLEANUP).high)
+
+    def _of(self, part: Part) -> Span:
+        return self.once.get(part, Span())
+
+
+def forecast(
+    work: Work, rates: Rates | None, records: Sequence[Record], download_rate: int | None
+) -> Forecast:
+    """`download_rate` is None for a model whose weights are at hand, and 0 for an unknown rate."""
+    once: dict[Part, Span] = {}
+    measured, first_step = set(), Span()
+    if rates:
+        for part in Part:
+            factor, spread, is_measured = correction(part, work, records, rates)
+            if (seconds := modelled_seconds(part, work, rates, download_rate or 0)) is not None:
+                once[part] = Span(1, 1 / spread, spread).times(seconds * factor)
+            if is_measured:
+                measured.add(part)
+        share = seconds_of(work.first_step, work, rates) / seconds_of(work.training, work, rates)
+        first_step = once[Part.TRAINING].times(share)
+
+    def phase_time(phase: Phase, counts: dict[Part, int]) -> PhaseTime:
+        spans = [once[part].times(count) for part, count in counts.items() if part in once]
+        seconds = Span().plus(*spans) if len(spans) == len(counts) else None
+        return PhaseTime(phase=phase, seconds=seconds, is_measured=measured >= counts.keys())
+
+    training = once.get(Part.TRAINING, Span()).expected
+    phases = _phases(work, training, must_download=download_rate is not None)
+    return Forecast(
+        phases=tuple(phase_time(phase, counts) for phase, counts in phases.items()),
+        once=once,
+        first_step=first_step,
+    )
+
+
+def seconds_by_phase(record: Record) -> dict[Phase, float]:
+    """What an attempt took, in the phases of its forecast."""
+    phases = _phases(record.work, 0, must_download=True)
+    planned = {part: sum(counts.get(part, 0) for counts in phases.values()) for part in Part}
+    return {
+        phase: sum(
+            record.parts[part].seconds * count / planned[part]
+            for part, count in counts.items()
+            if part in record.parts
+        )
+        for phase, counts in phases.items()
+    }
+
+
+def _phases(work: Work, training: float, *, must_download: bool) -> dict[Phase, dict[Part, int]]:
+    """How many times each phase does each part. A job has only the phases that do something."""
+    scores, samples = int(work.evaluation.tokens > 0), int(work.sampling.tokens > 0)
+    checkpoints = int(training / SECONDS_BETWEEN_CHECKPOINTS) + 1
+    if work.checkpoint_every:
+        checkpoints = math.ceil(work.steps / work.checkpoint_every)
+    phases: dict[Phase, dict[Part, int]] = {
+        "startup": {Part.STARTUP: 1},
+        "backbone_materialization": {Part.DOWNLOAD: int(must_download), Part.LOAD: 1},
+        "baseline_evaluation": {Part.EVALUATION: scores, Part.SAMPLING: samples},
+        "optimization": {Part.TRAINING: 1},
+        "checkpointing": {Part.CHECKPOINT: min(checkpoints, work.steps)},
+        "final_evaluation": {Part.EVALUATION: scores + work.validations, Part.SAMPLING: samples},
+        "publication": {Part.PUBLICATION: 1},
+        "cleanup": {Part.CLEANUP: 1},
+    }
+    return {
+        phase: done
+        for phase, counts in phases.items()
+        if (done := {part: count for part, count in counts.items() if count})
+    }

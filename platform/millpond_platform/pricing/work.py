@@ -1,0 +1,171 @@
+"""Counts the work in a plan, packed as the trainer will pack it. Nothing here depends on speed."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from millpond_platform.contracts.common import Document
+from millpond_platform.contracts.recipe import Extension
+from millpond_platform.data.tokens import Tokens
+from millpond_platform.runs.evaluation import evaluation_groups, new_tokens, sample_groups
+from millpond_platform.runs.execution import Execution
+from millpond_platform.runs.fast_paths import FastPath
+from millpond_platform.runs.packing import Example, MicroBatch, pack
+from millpond_platform.runs.plan import Plan
+from millpond_platform.runs.shape import ModelShape
+
+MOST_STEPS_PACKED = 2_000
+# How often a layer's forward pass reads or writes each of its values, outside the products.
+_TOUCHES_A_VALUE = 4
+_OPTIMISER_BYTES_A_PARAMETER = 64
+
+
+class Load(Document):
+    """What the busiest worker does."""
+
+    flops: float = 0
+    memory_bytes: float = 0
+    layer_passes: float = 0  # forward or backward; each costs some dispatching, however small
+    tokens: float = 0  # that are computed, by all workers
+
+    def __add__(self, other: "Load") -> Self:
+        return type(self)(**{key: value + getattr(other, key) for key, value in vars(self).items()})
+
+    def __mul__(self, factor: float) -> Self:
+        return type(self)(**{name: value * factor for name, value in vars(self).items()})
+
+
+class Work(Document):
+    execution: Execution
+    parameters: int
+    adapter_parameters: int
+    steps: int
+    tokens: int  # over all steps, before sharing
+    trained_tokens: int
+    training: Load
+    first_step: Load
+    evaluation: Load  # one pass over the held-out rows
+    validations: int
+    sampling: Load  # one round of replies
+    sample_tokens: int | None
+    checkpoint_every: int | None
+
+
+def count_work(
+    plan: Plan,
+    train: Tokens,
+    held_out: Tokens,
+    shape: ModelShape,
+    execution: Execution,
+    wishes: Extension,
+) -> Work:
+    schedule = plan.schedule
+    adapter = shape.adapter_parameters(plan.lora.rank, plan.lora.target_modules)
+    model = _Model(shape, adapter, execution)
+    epochs, last_rows = schedule.whole_epochs_and_rest()
+    rest = train.examples_of(last_rows)
+    tokens = epochs * plan.train.tokens + train.count_in(last_rows)
+
+    # Past a few thousand steps, evenly spread ones are packed, and scaled to the exact tokens.
+    packed = np.unique(np.linspace(1, schedule.steps, MOST_STEPS_PACKED).round().astype(int))
+    rows = [schedule.rows_of(int(step)) for step in packed]
+    steps = [model.step(train.examples_of(of_step)) for of_step in rows]
+    groups = list(
+        sample_groups(
+            held_out, wishes.samples, execution.token_budget, plan.dataset.max_sequence_length
+        )
+    )
+    validates = plan.dataset.validation_split == "validation" and held_out.rows
+    return Work(
+        execution=execution,
+        parameters=shape.parameters,
+        adapter_parameters=adapter,
+        steps=schedule.steps,
+        tokens=tokens,
+        trained_tokens=epochs * plan.train.trained_tokens + sum(int(e.trained.sum()) for e in rest),
+        training=_total(steps) * (tokens / sum(map(train.count_in, rows))),
+        first_step=steps[0],
+        evaluation=_total(
+            model.passes(one, is_training=False) for one in evaluation_groups(held_out)
+        ),
+        validations=len(schedule.validation_steps()) if validates else 0,
+        sampling=_total(
+            model.generation(len(group), max(len(one.prompt) for one in group), new_tokens(group))
+            for group in groups
+        ),
+        sample_tokens=max(map(new_tokens, groups), default=None),
+        checkpoint_every=wishes.checkpoint_every,
+    )
+
+
+def _total(loads: Iterable[Load]) -> Load:
+    return sum(loads, Load())
+
+
+@dataclass
+class _Model:
+    shape: ModelShape
+    adapter: int
+    execution: Execution
+
+    def __post_init__(self) -> None:
+        linears, head = self.shape.linears, self.shape.head
+        self._weights = sum(linear.inputs * linear.outputs for linear in linears)
+        self._values_a_token = sum(linear.inputs + linear.outputs for linear in linears)
+        self._head = head.inputs * head.outputs
+        self._value_bytes = 2 if self.execution.precision == "bf16" else 4
+
+    def step(self, examples: Sequence[Example]) -> Load:
+        update = Load(memory_bytes=_OPTIMISER_BYTES_A_PARAMETER * self.adapter)
+        return self.passes(examples, is_training=True) + update
+
+    def passes(self, examples: Sequence[Example], *, is_training: bool) -> Load:
+        execution = self.execution
+        shares = pack(
+            examples,
+            budget=execution.token_budget,
+            workers=execution.workers,
+            forest=FastPath.FOREST in execution.fast_paths,
+        )
+        loads = [_total(self._pass(batch, is_training) for batch in share) for share in shares]
+        busiest = max(loads, key=lambda load: load.flops)
+        return busiest.model_copy(update={"tokens": sum(load.tokens for load in loads)})
+
+    def generation(self, rows: int, prompt: int, new: int) -> Load:
+        """The prompts in one pass, and then a pass for each token."""
+        first = self._forward(rows * prompt, rows * prompt**2, rows)
+        return first + self._forward(rows, rows * (prompt + new // 2), rows) * new
+
+    def _pass(self, batch: MicroBatch, is_training: bool) -> Load:
+        tokens = batch.tokens.size
+        pairs = tokens * batch.tokens.shape[1]
+        if batch.segments is not None:
+            pairs = sum((part.end - part.start) * len(part.path) for part in batch.segments)
+        is_chunked = FastPath.CHUNKED_LOSS in self.execution.fast_paths
+        forward = self._forward(tokens, pairs, len(batch.places) if is_chunked else tokens)
+        if not is_training:
+            return forward
+        # Frozen weights need no gradient, so the backward pass has one product for each forward
+        # one. The adapter and attention have two, and the rest moves about twice the memory.
+        again = Load(
+            flops=2 * self.adapter * tokens + self._attention_flops(pairs),
+            memory_bytes=forward.memory_bytes,
+        )
+        whole = forward * (3 if self.execution.activation_checkpointing else 2) + again
+        return whole.model_copy(update={"tokens": tokens})
+
+    def _forward(self, tokens: int, pairs: int, logit_rows: int) -> Load:
+        products = (self._weights + self.adapter) * tokens + self._head * logit_rows
+        values = self._values_a_token * tokens + self.shape.head.outputs * logit_rows
+        return Load(
+            flops=2 * products + self._attention_flops(pairs),
+            memory_bytes=(self._weights + self._head + _TOUCHES_A_VALUE * values)
+            * self._value_bytes,
+            layer_passes=self.shape.layers,
+            tokens=tokens,
+        )
+
+    def _attention_flops(self, pairs: int) -> float:
+        return 4 * self.shape.head.inputs * self.shape.layers * pairs

@@ -1,0 +1,55 @@
+"""How held-out rows are grouped for scoring and for sampling. The estimator counts by it too."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from millpond_platform.data.tokens import Tokens
+from millpond_platform.runs.packing import Example
+
+_ROWS_PACKED_TOGETHER = 256
+_MOST_NEW_TOKENS = 512
+_MOST_ROWS_TOGETHER = 8
+
+
+class Question(NamedTuple):
+    prompt: list[int]
+    expected: list[int]
+
+
+def evaluation_groups(tokens: Tokens) -> Iterator[list[Example]]:
+    for start in range(0, tokens.rows, _ROWS_PACKED_TOGETHER):
+        yield tokens.examples_of(range(start, min(start + _ROWS_PACKED_TOGETHER, tokens.rows)))
+
+
+def sample_groups(tokens: Tokens, count: int, budget: int, limit: int) -> Iterator[list[Question]]:
+    questions = [_last_question(tokens, row) for row in range(min(count, tokens.rows))]
+    return _groups(questions, budget, limit)
+
+
+def _last_question(tokens: Tokens, row: int) -> Question:
+    example = tokens.examples_of([row])[-1]
+    start = int(np.flatnonzero(~example.trained)[-1]) + 1
+    if start == 1:  # every token is trained, so the first half stands for the prompt
+        start = len(example.tokens) // 2
+    return Question(example.tokens[:start].tolist(), example.tokens[start:].tolist())
+
+
+def _groups(questions: list[Question], budget: int, limit: int) -> Iterator[list[Question]]:
+    group: list[Question] = []
+    for question in questions:
+        joined = [*group, question]
+        width = max(len(member.prompt) for member in joined)
+        crowded = len(joined) > _MOST_ROWS_TOGETHER or width * len(joined) > budget
+        if group and (crowded or width + new_tokens(joined) > limit):
+            yield group
+            joined = [question]
+        group = joined
+    if group:
+        yield group
+
+
+def new_tokens(group: list[Question]) -> int:
+    """Room for a reply half as long again as the expected one."""
+    return min(_MOST_NEW_TOKENS, max(len(question.expected) for question in group) * 3 // 2 + 8)

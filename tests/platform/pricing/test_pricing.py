@@ -1,0 +1,130 @@
+import dataclasses
+
+import pytest
+
+from millpond_platform.pricing import work as counting
+from millpond_platform.pricing.calibration import Record, Spent, correction
+from millpond_platform.pricing.forecast import Span, forecast
+from millpond_platform.pricing.money import microdollars, usd
+from millpond_platform.pricing.offerings import local_stock
+from millpond_platform.pricing.ranking import Option, ranked, wait_for
+from millpond_platform.pricing.timing import Part, modelled_seconds
+from millpond_platform.runs.execution import choose_execution
+from millpond_platform.runs.packing import pack
+from support.runs import CPU, prepare
+
+
+@pytest.fixture(scope="module")
+def counted(tiny_model, sums):
+    def call(**flags):
+        checked, made = prepare(tiny_model, sums, **flags)
+        wishes, limits = checked.recipe.millpond, checked.recipe.resource_limits
+        execution = choose_execution(
+            made.plan, made.train, checked.shape, CPU, wishes, limits, print
+        )
+        return counting.count_work(
+            made.plan, made.train, made.held_out, checked.shape, execution, wishes
+        ), made
+
+    return call
+
+
+@pytest.mark.parametrize("flags", [{}, {"workers": 2}, {"reference": True}, {"max_steps": 2}])
+def test_the_counts_are_those_of_the_steps_as_they_will_be_packed(flags, counted):
+    work, made = counted(epochs=2.5, batch_size=4, **flags)
+    schedule, execution = made.plan.schedule, work.execution
+    steps = [made.train.examples_of(schedule.rows_of(step)) for step in range(1, work.steps + 1)]
+    packing = {
+        "budget": execution.token_budget,
+        "workers": execution.workers,
+        "forest": bool(execution.fast_paths),
+    }
+    batches = [batch for step in steps for share in pack(step, **packing) for batch in share]
+    assert work.tokens == sum(len(example.tokens) for step in steps for example in step)
+    assert work.trained_tokens == sum(example.trained.sum() for step in steps for example in step)
+    assert work.training.tokens == sum(batch.tokens.size for batch in batches)
+
+
+def test_a_long_plan_is_sampled_closely(counted, monkeypatch):
+    whole, _ = counted(epochs=100, batch_size=3)
+    monkeypatch.setattr(counting, "MOST_STEPS_PACKED", 100)
+    sampled, _ = counted(epochs=100, batch_size=3)
+    assert sampled.tokens == whole.tokens
+    assert sampled.training.flops == pytest.approx(whole.training.flops, rel=0.02)
+
+
+def test_the_products_are_what_torch_counts(counted, tiny_model):
+    from peft import LoraConfig, get_peft_model
+    from torch import tensor
+    from torch.utils.flop_counter import FlopCounterMode
+    from transformers import AutoModelForCausalLM
+
+    work, made = counted(batch_size=1, max_steps=1, reference=True)
+    [example] = made.train.examples_of(made.plan.schedule.rows_of(1))
+    base = AutoModelForCausalLM.from_pretrained(tiny_model, attn_implementation="eager")
+    model = get_peft_model(base, LoraConfig(r=16, target_modules="all-linear"))
+    with FlopCounterMode(display=False) as counter:
+        model(tensor([example.inputs.tolist()])).logits.sum().backward()
+    assert work.training.flops == pytest.approx(counter.get_total_flops(), rel=0.05)
+
+
+def test_calibration_follows_the_nearest_model_and_narrows_with_agreement(counted):
+    work, _ = counted()
+
+    def run(slowdown, size=1):
+        other = work.model_copy(update={"parameters": work.parameters * size})
+        seconds = slowdown * modelled_seconds(Part.TRAINING, other, CPU.rates, 0)
+        return Record(
+            work=other,
+            parts={Part.TRAINING: Spent(seconds=seconds / 2, times=0.5)},
+            is_complete=False,
+        )
+
+    def corrected(*records):
+        return correction(Part.TRAINING, work, records, CPU.rates)
+
+    assert corrected() == (1, 2, False)
+    assert corrected(run(2), run(8)).factor == pytest.approx(4)
+    assert corrected(run(2), run(8, size=50)).factor == pytest.approx(2, rel=0.01)
+    agreeing, single = corrected(*[run(2)] * 3).spread, corrected(run(2)).spread
+    assert 1.1 < agreeing < single < corrected(run(2, size=50)).spread
+    assert single < corrected(run(1), run(2), run(4)).spread
+
+
+def test_ranking_goes_by_whole_cost_and_by_finish(counted):
+    work, _ = counted()
+
+    def option(name, hourly_usd, speed, wait=0):
+        rates = dataclasses.replace(
+            CPU.rates, interpreter_seconds=CPU.rates.interpreter_seconds / speed
+        )
+        offering = local_stock(CPU, [], hourly_usd).offerings[0].model_copy(update={"id": name})
+        return Option(offering, work, forecast(work, rates, [], None), Span(wait, wait, wait))
+
+    options = [option("low rate", 1, 1), option("thrifty", 1.5, 2), option("good", 3.6, 4)]
+    options += [option("quick", 20, 8), option("queued", 40, 16, wait=600)]
+    picks = {
+        goal: ranked(options, goal)[0].offering.id for goal in ("economical", "balanced", "fast")
+    }
+    assert picks == {"economical": "thrifty", "balanced": "good", "fast": "quick"}
+
+
+def test_waiting_for_one_gpu_and_for_two():
+    ahead = [(1, Span(10, 5, 20)), (1, Span(30, 30, 30))]
+    assert [wait_for(gpus, 2, ahead) for gpus in (1, 2)] == [(10, 5, 20), (30, 30, 30)]
+    assert wait_for(1, 2, [*ahead, (2, Span(7, 7, 7))]).expected == 37
+    assert wait_for(1, 3, ahead) == (0, 0, 0)
+
+
+def test_money_is_exact_and_a_cap_is_never_rounded_up():
+    assert [microdollars(amount) for amount in (2.49, 1.001, 0.0000019)] == [
+        2_490_000,
+        1_001_000,
+        1,
+    ]
+    assert [usd(amount) for amount in (1234.5, 0.2, 0.0658, 0.000025)] == [
+        "$1,234.50",
+        "$0.20",
+        "$0.0658",
+        "$0.000025",
+    ]

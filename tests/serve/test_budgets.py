@@ -1,0 +1,142 @@
+"""Caps, balances, retention and export."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from millpond import InputError, NotFoundError
+from millpond_platform.errors import CapError
+from millpond_platform.jobs import ledger
+from support.openpond import bundle, submission
+from support.service import refusal
+
+JOB = {"model": "tiny", "epochs": 1, "batch_size": 2}
+DAY = 24 * 3600
+
+
+def finished(pond, job_id):
+    pond.tick()
+    pond.ray.attempts[f"{job_id}-1"].succeed()
+    pond.tick()
+    return job_id
+
+
+def stored(pond):
+    return [path for path in pond.service.settings.home.glob("**/teams/**/*") if path.is_file()]
+
+
+def test_a_hopeless_cap_is_refused_and_a_tight_one_warned_about(pond, sums):
+    client = pond.ann.client
+    cost = client.estimate(sums, **JOB).cost
+    for cap, field in [
+        ({"max_usd": cost.known_minimum_usd - 2e-6}, "budget.maximumSpendUsd"),
+        ({"max_usd": 1, "max_seconds": 1}, "budget.maximumWallSeconds"),
+    ]:
+        with pytest.raises(InputError, match="recommended cap") as raised:
+            client.submit(sums, **JOB, **cap)
+        assert (raised.value.code, raised.value.field) == ("cap_below_minimum", field)
+    warned = [
+        any(
+            "may stop early" in line.message
+            for line in client.logs(client.submit(sums, max_usd=cap, **JOB).id)
+        )
+        for cap in (cost.known_minimum_usd, cost.recommended_maximum_usd)
+    ]
+    assert warned == [True, False]
+
+
+def test_each_attempt_gets_what_is_left_of_the_cap(pond, sums):
+    job = pond.ann.client.submit(sums, max_usd=0.2, **JOB)
+    pond.tick(50)  # waiting is free
+    assert pond.attempt(job).run.cap.deadline == pytest.approx(pond.now + 200)
+    pond.tick(30)
+    pond.attempt(job).die()
+    pond.tick(5)
+    second = pond.attempt(job, 2)
+    assert second.run.cap.deadline == pytest.approx(pond.now + 170)
+    second.train(1, 3)
+    second.publish(3, out_of_time=True)
+    pond.tick(160)
+    second.end(CapError(**second.run.cap.failure.model_dump()))
+    pond.tick()
+    ended = pond.ann.client.job(job.id)
+    assert ended.terminal_reason == "spend_cap_reached: The run reached its cap of $0.20."
+    assert ended.accrued_spend_usd == pytest.approx(0.19, abs=2e-6)
+    assert [one.kind for one in pond.ann.client.outputs(job.id).outputs[:2]] == [
+        "checkpoint",
+        "adapter",
+    ]
+
+
+def test_no_retry_is_started_that_could_yield_nothing(pond, sums):
+    job = pond.ann.client.submit(sums, max_usd=0.2, **JOB)
+    pond.tick()
+    pond.tick(199)
+    pond.attempt(job).die()
+    pond.tick()
+    assert pond.ann.client.job(job.id).terminal_reason.startswith("spend_cap_reached")
+    assert len(pond.ray.attempts) == 1
+
+
+def test_concurrent_submissions_cannot_overdraw_a_balance(start_pond, database_url, sums):
+    pond = start_pond(database_url=database_url)
+    client, upload = pond.ann.client, pond.ann.client.upload(sums)
+    with pond.service.database.writing() as session:
+        ledger.change_balance(session, "red", 3_500_000, adding=False)
+
+    def submit(_=None, max_usd=1):
+        try:
+            return client.submit(upload, max_usd=max_usd, **JOB).state
+        except InputError as error:
+            return error.code
+
+    with ThreadPoolExecutor(12) as pool:
+        assert sorted(pool.map(submit, range(12))) == ["insufficient_funds"] * 9 + ["queued"] * 3
+    pond.tick()
+    pond.tick(250)
+    next(iter(pond.ray.attempts.values())).succeed()
+    pond.tick()
+    [team] = client.usage().teams
+    assert (team.spend_usd, team.balance_usd, team.held_usd) == (0.25, 3.25, 2)
+    assert [job.spend_usd for job in team.users[0].jobs] == [0.25, 0, 0]
+    assert (submit(max_usd=1.250001), submit(max_usd=1.25)) == ("insufficient_funds", "queued")
+
+
+def test_data_goes_when_the_last_job_that_needs_it_is_due(start_pond, database_url, sums, tmp_path):
+    pond = start_pond(database_url=database_url)
+    client = pond.ann.client
+    first, second = (
+        finished(pond, client.submit(sums, max_usd=1, retention_days=days, **JOB).id)
+        for days in (1, 3)
+    )
+    pond.tick(DAY - 1)
+    client.download(first, tmp_path / "in time")
+    pond.tick(1)
+    with pytest.raises(NotFoundError, match="no longer stored"):
+        client.download(first, tmp_path / "late")
+    assert client.outputs(first).receipt
+    assert len(pond.ann.http.get("/v1/files").json()["data"]) == 1
+    client.download(second, tmp_path / "other")
+    pond.tick(2 * DAY)
+    assert (pond.ann.http.get("/v1/files").json()["data"], stored(pond)) == ([], [])
+    finished(pond, client.submit(sums, max_usd=1, **JOB).id)
+    pond.tick(1000 * DAY)
+    assert stored(pond)
+
+
+def test_a_bundle_goes_too(pond, tiny):
+    staged, training = bundle(tiny), pond.ann.ponder.training
+    training.stage_artifact(staged)
+    finished(
+        pond, training.create_job(submission(tiny, staged, {"approval.retentionDays": 0}))["id"]
+    )
+    again = pond.ann.http.post("/v1/training/jobs", json=submission(tiny, staged, key="again"))
+    assert (refusal(again)[1], stored(pond)) == ("dataset_not_found", [])
+
+
+def test_without_approval_only_the_receipt_can_be_fetched(pond, sums):
+    job = finished(pond, pond.ann.client.submit(sums, max_usd=1, export_approved=False, **JOB).id)
+    *outputs, receipt = (one.artifact_ref for one in pond.ann.client.outputs(job).outputs)
+    for route in [*outputs, f"/v1/files/{pond.ann.client.upload(sums).id}/content"]:
+        assert refusal(pond.ann.http.get(route))[:2] == (403, "export_not_approved")
+    assert pond.ann.http.get(receipt).json()["jobId"] == job

@@ -1,0 +1,53 @@
+"""A probe of under a second, which measures how fast this machine's parts are."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from millpond_platform.runs.execution import Hardware, Rates
+
+_SECONDS_FOR_EACH = 0.2
+
+
+def measure_rates(hardware: Hardware) -> Rates:
+    device, is_gpu = torch.device(hardware.device), hardware.device == "cuda"
+    rows, width = (8_192, 4_096) if is_gpu else (512, 768)
+    threads_before = torch.get_num_threads()
+    torch.set_num_threads(hardware.cores)
+
+    def seconds_of(work: Callable[[], object]) -> float:
+        """The best of several, since whatever else is running now will not be later."""
+        times: list[float] = []
+        while len(times) < 3 or sum(times) < _SECONDS_FOR_EACH:
+            began = time.perf_counter()
+            work()
+            if is_gpu:
+                torch.cuda.synchronize()
+            times.append(time.perf_counter() - began)
+        return min(times)
+
+    def flops_in(dtype: torch.dtype) -> float:
+        inputs, weight = (torch.ones(n, width, dtype=dtype, device=device) for n in (rows, width))
+        return 2 * rows * width * width / seconds_of(lambda: inputs @ weight.T)
+
+    source, copy = (torch.ones(16 * rows * width // 2, device=device) for _ in "12")
+    small = torch.ones(4, device=device, requires_grad=True)
+
+    def hundred_operations() -> None:
+        value = small
+        for _ in range(50):
+            value = value * 1.0
+        value.sum().backward()
+
+    try:
+        return Rates(
+            fp32_flops=flops_in(torch.float32),
+            bf16_flops=flops_in(torch.bfloat16) if hardware.native_bf16 else None,
+            memory_bytes_a_second=2 * source.nbytes / seconds_of(lambda: copy.copy_(source)),
+            operation_seconds=seconds_of(hundred_operations) / 100,
+            interpreter_seconds=seconds_of(lambda: {str(n): n for n in range(10_000)}) / 10_000,
+            threads=hardware.cores,
+        )
+    finally:
+        torch.set_num_threads(threads_before)
