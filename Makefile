@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
+# Threads that spin while they wait would slow two test processes several times over.
+TWO_AT_ONCE := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: install demo test e2e lint
 
@@ -15,10 +17,11 @@ demo: install
 	$(BIN)/python examples/demo.py "$(DEMO_OUT)"
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/e2e
+	$(TWO_AT_ONCE) --ignore tests/e2e
 
 e2e: install
-	$(BIN)/pytest tests/e2e
+	$(TWO_AT_ONCE) tests/e2e -m "not alone"
+	$(BIN)/pytest tests/e2e -m alone
 
 lint: install
 	$(BIN)/ruff check .

@@ -144,7 +144,11 @@ def caps(client_for: Any, data: Path) -> None:
     """From the least cap that is accepted to the whole run, in dollars and in seconds by turns."""
     job = {"data": data, "model": MODEL, **CAPPED}
     least = client_for("new").estimate(**job).cost.known_minimum_usd * 3600 / HOURLY_USD
-    whole = client_for("seasoned").estimate(**job).execution_seconds.expected * 1.1
+    client = client_for("seasoned")
+    uncapped = client.wait(client.submit(**job, max_usd=100).id)
+    whole, result = client.describe(uncapped.id).billed_seconds * 1.1, client.result(uncapped.id)
+    memory = result.execution.predicted_peak_bytes / result.peak_memory_bytes
+    print(f"With no cap it takes {whole / 1.1:.0f} s; memory x{memory:.2f}")
     overruns = 0
     for number in range(10):
         seconds = round(least + 1 + (whole - least) * number / 9)

@@ -64,7 +64,7 @@ def store_jobs(service: Service, count: int) -> list[str]:
 
 
 def trivial_api() -> FastAPI:
-    api = FastAPI()
+    api = FastAPI(telemetry={"tracing": False, "metrics": False, "logs": False})
 
     @api.get("/hello")
     async def hello() -> dict[str, str]:

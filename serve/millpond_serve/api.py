@@ -33,6 +33,7 @@ def build_api(service: Service) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
         separate_input_output_schemas=False,
         redirect_slashes=False,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     api.state.service, api.state.slow_lane = service, SlowLane()
     for subject in (jobs, training, preparations, projects, files, own, operations):

@@ -18,6 +18,7 @@ from millpond_platform.jobs.admission import require_team
 from millpond_platform.jobs.service import Service
 from millpond_platform.store.keys import Caller, find_caller
 from millpond_serve.refusals import error_response
+from millpond_serve.routing import look_up
 
 DOCS_ASSETS = "/docs/assets"
 _OPEN = ("/healthz", "/openapi.json", "/docs")
@@ -67,7 +68,7 @@ class Gate:
         caller = None
         if scheme.lower() in ("bearer", "apikey"):
             key = secret.strip().encode()
-            caller = await to_thread.run_sync(find_caller, self._service.database, key)
+            caller = await look_up(self._service, find_caller, key)
         if caller is None:
             fault = "This key is unknown or revoked" if secret else "The request has no key"
             raise RequestError(

@@ -1,8 +1,9 @@
 """Looks at every unfinished job, over and over, for as long as it holds the lease."""
 
+import logging
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from sqlalchemy import select, update
 
@@ -14,6 +15,18 @@ from millpond_platform.store.journal import StaleJobError
 from millpond_platform.store.lease import Lease, LeaseLostError
 from millpond_platform.store.tables import JobRow
 from millpond_serve.steward import Cluster, Steward
+
+
+@contextmanager
+def _keeping_going(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except StaleJobError:
+        pass
+    except LeaseLostError:
+        raise
+    except Exception:
+        logging.getLogger("ray.serve").exception("Could not see to %s.", subject)
 
 
 class Reconciler:
@@ -44,10 +57,11 @@ class Reconciler:
                 continue
             if not self.lease.take(self._clock()):  # the job before may have taken a while
                 return
-            with suppress(StaleJobError):
+            with _keeping_going(job.id):
                 steward = Steward(self._service, self._cluster, self.lease, self._clock, job)
                 steward.advance(stock.find(job.offering_id), has_turn=job.id in turns)
-        retention.sweep(self._service, self.lease, self._clock())
+        with _keeping_going("retention"):
+            retention.sweep(self._service, self.lease, self._clock())
 
     def _renumber(self, jobs: Sequence[JobRow], queue: Queue) -> None:
         shown = {job.id: job.queue_position for job in jobs}

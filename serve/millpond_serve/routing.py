@@ -24,6 +24,13 @@ BODY_MODELS: list[type[BaseModel]] = []
 _MOST_SLOW_CALLS_A_TEAM = 64
 
 
+async def look_up(service: Service, query: Callable[..., _T], *arguments: Any) -> _T:
+    """For a read by index. SQLite's never waits, and takes less than handing it to a thread."""
+    if service.database.is_local:
+        return query(service.database, *arguments)
+    return await to_thread.run_sync(query, service.database, *arguments)
+
+
 class SlowLane:
     """Threads of its own for work that may wait minutes, so that reads never wait behind it."""
 
@@ -79,4 +86,7 @@ def takes(body: type[BaseModel], gives: type[BaseModel]) -> dict[str, Any]:
 
 
 def reply(document: BaseModel) -> Response:
-    return json_response(document.model_dump())
+    try:
+        return Response(document.model_dump_json(), media_type="application/json")
+    except ValueError:  # a recipe may hold half of a surrogate pair, which only an escape can carry
+        return json_response(document.model_dump())

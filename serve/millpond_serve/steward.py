@@ -33,7 +33,7 @@ from millpond_platform.jobs.lifecycle import (
 from millpond_platform.jobs.service import Service
 from millpond_platform.pricing.money import dollars
 from millpond_platform.pricing.offerings import Offering, Stock
-from millpond_platform.runs.events import EventReader
+from millpond_platform.runs.events import EventReader, Stepped, Timed
 from millpond_platform.store.journal import Journal, StaleJobError, shortened
 from millpond_platform.store.lease import Lease, LeaseLostError
 from millpond_platform.store.tables import AttemptRow, JobDocumentsRow, JobRow
@@ -149,18 +149,21 @@ class Steward:
             attempt.event_files_read = reader.files_read
             for event in events:
                 progress.record(journal, attempt, event, self._folder.scrubbed)
+            # What the trainer reports counts too, for the time when nobody was looking.
+            alive_at = [one.ended_at or 0 for one in events if isinstance(one, Stepped | Timed)]
+            held_until = min(max(alive_at, default=0), journal.now)
             if seen.ray_job is not RayJob.UNKNOWN:
                 attempt.was_seen = True
                 held_until = seen.ended_at if seen.is_clean and seen.ended_at else journal.now
-                attempt.heartbeat_at = max(attempt.heartbeat_at, held_until)
-                ledger.bill(journal.job, billed_seconds(self._attempts))
+            attempt.heartbeat_at = max(attempt.heartbeat_at, held_until)
+            ledger.bill(journal.job, billed_seconds(self._attempts))
         return seen
 
     def _admit(self, offering: Offering) -> None:
         with self._changing() as journal:
-            journal.job.admitted_at, journal.job.hourly_rate = journal.now, offering.hourly_rate
+            journal.job.admitted_at = journal.now
             hardware = f"{offering.gpu_count} x {offering.gpu_type}"
-            rate = dollars(offering.hourly_rate)
+            rate = dollars(journal.job.hourly_rate)
             journal.move(
                 State.ADMITTING, "Admitted", f"Admitted to {hardware} at ${rate:g} an hour."
             )
@@ -225,10 +228,15 @@ class Steward:
 
     @contextmanager
     def _changing(self) -> Iterator[Journal]:
-        with self._lease.writing() as session:
-            journal = Journal.if_unchanged(session, self._job, self._clock())
-            self._job, self._attempts = journal.job, self._read_attempts(session)
-            yield journal
+        before = self._job, self._attempts
+        try:
+            with self._lease.writing() as session:
+                journal = Journal.if_unchanged(session, self._job, self._clock())
+                self._job, self._attempts = journal.job, self._read_attempts(session)
+                yield journal
+        except BaseException:
+            self._job, self._attempts = before  # the rollback has voided the others
+            raise
 
     def _read_attempts(self, session: Session) -> list[AttemptRow]:
         query = select(AttemptRow).filter_by(job_id=self._job.id).order_by(AttemptRow.number)

@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import psutil
+import pytest
 from ruamel.yaml import YAML
 
 from millpond import Client
@@ -11,10 +12,11 @@ from support.cluster import BIN, ray_head, wait_until
 from support.rows import sum_chats, write_jsonl
 from support.serving import Serving, is_healthy
 
-CAP = 110
+CAP = 100
 EXAMPLE = Path(__file__).parents[2] / "examples/serve.yaml"
 
 
+@pytest.mark.alone
 def test_jobs_run_side_by_side_and_keep_their_caps_without_the_service(
     tiny_model, tmp_path, new_postgres_database
 ):

@@ -158,6 +158,7 @@ def test_a_hung_worker_is_ended_at_the_time_limit(train, tmp_path):
     assert (status, result["error"]["code"]) == (1, "wall_time_exceeded")
 
 
+@pytest.mark.alone
 def test_a_cap_in_dollars_holds_for_the_whole_command(start, train, tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", sum_chats(2_000))
     began = time.time()

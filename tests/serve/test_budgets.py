@@ -7,7 +7,7 @@ import pytest
 from millpond import InputError, NotFoundError
 from millpond_platform.errors import CapError
 from millpond_platform.jobs import ledger
-from support.openpond import bundle, submission
+from support.openpond import bundle, control, preparation, project_save, submission
 from support.service import refusal
 
 JOB = {"model": "tiny", "epochs": 1, "batch_size": 2}
@@ -68,6 +68,13 @@ def test_each_attempt_gets_what_is_left_of_the_cap(pond, sums):
     ]
 
 
+def test_a_queued_job_keeps_the_price_that_it_was_submitted_at(pond, sums):
+    job = pond.ann.client.submit(sums, max_usd=0.2, **JOB)
+    pond.ray.hourly_usd = 36
+    pond.tick()
+    assert pond.attempt(job).run.cap.deadline == pytest.approx(pond.now + 200)
+
+
 def test_no_retry_is_started_that_could_yield_nothing(pond, sums):
     job = pond.ann.client.submit(sums, max_usd=0.2, **JOB)
     pond.tick()
@@ -109,6 +116,7 @@ def test_data_goes_when_the_last_job_that_needs_it_is_due(start_pond, database_u
         finished(pond, client.submit(sums, max_usd=1, retention_days=days, **JOB).id)
         for days in (1, 3)
     )
+    client.estimate(sums, max_examples=5, **JOB)
     pond.tick(DAY - 1)
     client.download(first, tmp_path / "in time")
     pond.tick(1)
@@ -122,6 +130,17 @@ def test_data_goes_when_the_last_job_that_needs_it_is_due(start_pond, database_u
     finished(pond, client.submit(sums, max_usd=1, **JOB).id)
     pond.tick(1000 * DAY)
     assert stored(pond)
+
+
+def test_a_waiting_preparation_keeps_its_upload_until_it_is_cancelled(pond, tiny, sums):
+    ann, upload = pond.ann, pond.ann.client.upload(sums)
+    project = ann.ponder.models.save_configuration(project_save(tiny))
+    prepared = ann.ponder.training.prepare_run(preparation(project, upload))
+    finished(pond, ann.client.submit(sums, max_usd=1, retention_days=0, **JOB).id)
+    assert [path.name for path in stored(pond)] == [upload.id]
+    ann.ponder.training.cancel_preparation(prepared["plan"]["id"], control(prepared))
+    pond.tick(3600)
+    assert stored(pond) == []
 
 
 def test_a_bundle_goes_too(pond, tiny):

@@ -8,6 +8,8 @@ from ponder_sdk import wire
 
 from millpond import ConflictError
 from millpond_platform import errors
+from millpond_platform.jobs import progress
+from millpond_platform.runs.events import Stepped
 from millpond_platform.store.lease import SECONDS
 from support.openpond import changed, sealed
 from support.service import refusal
@@ -22,7 +24,7 @@ def pond(start_pond, database_url):
 def submit(pond, sums):
     def call(member=pond.ann, **options):
         return member.client.submit(
-            sums, model="tiny", max_usd=5, epochs=1, batch_size=2, **options
+            sums, model="tiny", max_usd=5, **{"epochs": 1, "batch_size": 2} | options
         )
 
     return call
@@ -290,8 +292,7 @@ def test_a_job_that_cannot_be_started_gives_its_gpu_up(pond, submit, caplog):
     job = submit()
     pond.service.storage("red").remove_folder("tokens")
     pond.tick()
-    other = submit(rank=2)
-    pond.service.storage("red").write(f"jobs/{job.id}", b"a file, where its folder should be")
+    other = submit(batch_size=3, max_examples=8)
     pond.tick(901)
     pond.tick()
     assert read(pond, job)["terminalReason"].startswith("service_failed")
@@ -311,6 +312,32 @@ def test_a_job_whose_folder_cannot_be_read_can_still_be_cancelled(pond, running,
     pond.tick(901)
     assert (read(pond, running)["state"], receipt(pond, running)["spendUsd"]) == ("cancelled", 0.01)
     caplog.clear()
+
+
+def test_a_fault_inside_a_transaction_holds_up_no_other_job(
+    pond, running, submit, caplog, monkeypatch
+):
+    queued = submit()
+    pond.attempt(running).step(3, 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(progress, "record", lambda *_: 1 / 0)
+        pond.ann.client.cancel(queued.id)
+        pond.tick()
+    assert (read(pond, queued)["state"], len(caplog.records)) == ("cancelled", 1)
+    pond.tick()
+    assert steps_reported(pond, running) == [1, 2, 3]
+    caplog.clear()
+
+
+def test_steps_that_nobody_watched_are_billed(pond, running):
+    figures = dict.fromkeys(["loss", "gradient_norm", "learning_rate", "tokens", "seconds"], 1)
+    pond.attempt(running).emit(
+        Stepped(step=3, peak_memory_bytes=1, ended_at=pond.now + 90, **figures)
+    )
+    pond.ray.restart()
+    pond.tick(3600)
+    assert read(pond, running)["accruedSpendUsd"] == pytest.approx(0.1, abs=2e-6)
+    assert pond.attempt(running, 2).run.cap.deadline == pytest.approx(pond.now + 400)
 
 
 def test_a_cancel_that_comes_too_late_changes_nothing(pond, running):

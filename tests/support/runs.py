@@ -86,6 +86,7 @@ def _run_workers(workers, jobs, scratch):
         "WORLD_SIZE": str(workers),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "CUDA_VISIBLE_DEVICES": "",
+        "DS_ACCELERATOR": "cpu",
     }
     command = [
         sys.executable,

@@ -153,7 +153,7 @@ class Pond:
         self.reconciler = self.new_reconciler()
         self.tick()
         self.url = resources.enter_context(_listening(self.api))
-        resources.callback(self.service.database.engine.dispose)
+        resources.callback(self.service.database.close)
         self.ann = self.member("red", "ann")
 
     def new_reconciler(self):
@@ -182,7 +182,9 @@ def running_pond(settings, gpus=0):
 @contextmanager
 def _listening(api):
     port = free_port()
-    server = uvicorn.Server(uvicorn.Config(api, "127.0.0.1", port, log_level="warning"))
+    server = uvicorn.Server(
+        uvicorn.Config(api, "127.0.0.1", port, log_level="warning", lifespan="off")
+    )
     thread = threading.Thread(target=server.run)
     thread.start()
     try:

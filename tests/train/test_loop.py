@@ -109,6 +109,8 @@ def runs(tmp_path_factory, tiny_model, sums):
         made[name].storage.write(
             "run.json", made[name].run().model_copy(update={"cap": cap}).to_json()
         )
+    late = {"held_out": [sums], "workers": 2, "zero": 3, "recipe": {"millpond": {"tokenBudget": 1}}}
+    made["late"] = make_run(root / "late on one", tiny_model, sums, **PLAN | late)
     add("frozen", DROPOUT | {"recipe": {"dataset": {"validationSplit": "frozen_eval"}}})
     ping = write_jsonl(root / "ping.jsonl", [{"prompt": "ping", "completion": "pong"}])
     gemma = save_model(root / "gemma", "llama", "gemma")
@@ -282,6 +284,12 @@ def test_under_a_cap_steps_come_before_measurements(runs):
     assert 0 not in runs["long steps"].history().samples
     spent = runs["no time"].result()
     assert (spent.error.code, spent.steps, spent.adapter_sha256) == ("wall_time_exceeded", 0, None)
+
+
+def test_an_evaluation_that_one_worker_has_no_time_for_is_left_by_both(runs):
+    published = runs["late"].history().published
+    assert (published.step, published.loss) == (runs["late"].run().plan.schedule.steps, None)
+    assert published.out_of_time
 
 
 def test_the_exported_folder_alone_prompts_and_stops_as_in_training(runs):

@@ -1,22 +1,20 @@
 """The Ray job that the service submits: `python -m millpond_train FOLDER ATTEMPT`."""
 
-import os
 import sys
-import threading
-import time
 
 from millpond_platform.runs.folder import RunFolder
 from millpond_platform.settings import read_settings
 from millpond_train.cluster import SharedRay, joined
+from millpond_train.process import exit_at
 
-_SECONDS_FOR_RAY_TO_NOTICE = 4
+_SECONDS_FOR_RAY_TO_NOTICE = 3.5
 
 
 def main(location: str, attempt: int) -> int:
     folder, wait_seconds = RunFolder(location), read_settings().worker_wait_seconds
     run = folder.run()
     if run.cap:
-        _leave_by(run.cap.deadline - _SECONDS_FOR_RAY_TO_NOTICE)
+        exit_at(run.cap.deadline - _SECONDS_FOR_RAY_TO_NOTICE)
     with joined(wait_seconds):
         from millpond_train.driver import run_attempt  # only now may Ray Train be imported
 
@@ -24,13 +22,6 @@ def main(location: str, attempt: int) -> int:
     result = folder.end_attempt(run.plan, error)
     print(error or f"Trained {result.steps:,} steps.")
     return 1 if error else 0
-
-
-def _leave_by(deadline: float) -> None:
-    """Should the watchdog hang as well. Ray ends the workers of a driver that has gone."""
-    timer = threading.Timer(min(deadline - time.time(), threading.TIMEOUT_MAX), os._exit, [1])
-    timer.daemon = True
-    timer.start()
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from millpond_platform.runs.folder import Run, RunFolder
 from millpond_train import hardware
 
 _SECONDS_BETWEEN_LOOKS = 1  # for the markers, which may be in a bucket
-_SECONDS_TO_PUBLISH = 2.0
+_SECONDS_TO_PUBLISH = 1.5
 _SECONDS_OF_SLACK = 1  # so that a little jitter does not cost the last evaluation
 _MARGIN = 1.25
 
@@ -30,7 +30,7 @@ class Verdict(IntEnum):
 
 
 class NoTimeError(Exception):
-    """Raised on all workers at once, to leave work that the run can do without."""
+    """Raised to leave work that the run can do without."""
 
 
 class Agreement(NamedTuple):
@@ -64,11 +64,15 @@ class Control:
         self._longest_step = max(self._longest_step, seconds)
         self._next_step = max(self._longest_step, seconds * growth)
 
-    def guard(self, *, before_steps: bool, expected: float = 0) -> Callable[[], None]:
+    def guard(
+        self, *, before_steps: bool, expected: float = 0, alone: bool = False
+    ) -> Callable[[], None]:
         """Gives a collective to call between pieces of work. It raises while there is still time
-        to publish, and if the steps are yet to come, to make and save one."""
+        to publish, and if the steps are yet to come, to make and save one. `alone` is for work in
+        which the workers need not keep in step: each then decides for itself."""
         kept = self._next_step + 2 * self.checkpoint_seconds if before_steps else 0
-        called_at, longest_piece = time.monotonic(), 0.0
+        called_at = time.monotonic()
+        longest_piece = min(self._longest_step / 2, self.evaluation_seconds or float("inf"))
 
         def check(ahead: float = 0) -> None:
             nonlocal called_at, longest_piece
@@ -76,7 +80,8 @@ class Control:
             called_at, longest_piece = now, max(longest_piece, now - called_at)
             is_late = not self._has_time_for(kept + max(ahead, longest_piece))
             anyone = torch.tensor(float(is_late), device=self._device)
-            dist.all_reduce(anyone)
+            if not alone:
+                dist.all_reduce(anyone)
             if anyone:
                 raise NoTimeError
 
@@ -118,4 +123,6 @@ class Control:
         return max(self._told, Verdict.GO_ON if in_time else Verdict.OUT_OF_TIME)
 
     def _has_time_for(self, seconds: float) -> bool:
-        return time.monotonic() + _MARGIN * seconds + self._publication_seconds < self._deadline
+        # An adapter is a third of a checkpoint, and goes to the same place.
+        publication = max(self._publication_seconds, self.checkpoint_seconds)
+        return time.monotonic() + _MARGIN * seconds + publication < self._deadline

@@ -78,6 +78,7 @@ class Attempt:
                     tokens=size,
                     seconds=time.perf_counter() - began,
                     peak_memory_bytes=agreed.device_bytes,
+                    ended_at=time.time(),
                 )
             )
             if step in validation_steps and agreed.verdict is Verdict.GO_ON:
@@ -173,7 +174,9 @@ class Attempt:
                     self._tokenizer,
                     count=count,
                     token_budget=self._execution.token_budget,
-                    check_time=self._control.guard(before_steps=not step),
+                    check_time=self._control.guard(
+                        before_steps=not step, alone=self._execution.zero < 3
+                    ),
                 )
         except NoTimeError:
             self._note(f"There was no time to generate the sample replies at step {step:,}.")

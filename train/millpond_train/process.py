@@ -4,7 +4,9 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -35,6 +37,21 @@ class Signals:
 
     def _received(self, *_: Any) -> None:
         self.count += 1
+
+
+def exit_at(deadline: float, last_words: Callable[[], object] = lambda: None) -> threading.Timer:
+    """For whatever no watchdog covers. Ray ends the workers of a driver that has gone."""
+
+    def leave() -> None:
+        try:
+            last_words()
+        finally:
+            os._exit(1)
+
+    timer = threading.Timer(min(deadline - time.time(), threading.TIMEOUT_MAX), leave)
+    timer.daemon = True
+    timer.start()
+    return timer
 
 
 @contextmanager

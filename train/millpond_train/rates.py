@@ -8,11 +8,12 @@ import torch
 from millpond_platform.runs.execution import Hardware, Rates
 
 _SECONDS_FOR_EACH = 0.2
+_VALUES_COPIED = {"cpu": 3 << 20, "cuda": 32 << 20}  # little, since a job may be filling the GPU
 
 
 def measure_rates(hardware: Hardware) -> Rates:
     device, is_gpu = torch.device(hardware.device), hardware.device == "cuda"
-    rows, width = (8_192, 4_096) if is_gpu else (512, 768)
+    rows, width = (4_096, 4_096) if is_gpu else (512, 768)
     threads_before = torch.get_num_threads()
     torch.set_num_threads(hardware.cores)
 
@@ -31,7 +32,7 @@ def measure_rates(hardware: Hardware) -> Rates:
         inputs, weight = (torch.ones(n, width, dtype=dtype, device=device) for n in (rows, width))
         return 2 * rows * width * width / seconds_of(lambda: inputs @ weight.T)
 
-    source, copy = (torch.ones(16 * rows * width // 2, device=device) for _ in "12")
+    source, copy = (torch.ones(_VALUES_COPIED[hardware.device], device=device) for _ in "12")
     small = torch.ones(4, device=device, requires_grad=True)
 
     def hundred_operations() -> None:

@@ -12,7 +12,7 @@ from ray.train.v2._internal.callbacks.placement_group_callback import PlacementG
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.torch.torch_trainer import TorchTrainer
 
-_ABORT_SECONDS = 5
+_ABORT_SECONDS = 2
 
 
 def usable_cores() -> int:

@@ -79,7 +79,7 @@ def train(
     terminal: Terminal = context.obj
     recipe = flags.recipe(terminal)
     data, settings = flags.data_request(recipe), read_settings(hourly_usd=hourly_usd)
-    budget = LocalBudget(terminal, settings, max_usd, max_seconds)
+    budget = context.with_resource(LocalBudget(terminal, settings, max_usd, max_seconds))
     folder = RunFolder(out)
     folder.check_is_free()
     terminal.status("Reading the model's tokenizer")
@@ -112,7 +112,8 @@ def resume(
 
     terminal: Terminal = context.obj
     run_folder, settings = RunFolder(folder), read_settings(hourly_usd=hourly_usd)
-    view = RunView(terminal, run_folder, LocalBudget(terminal, settings, max_usd, max_seconds))
+    budget = context.with_resource(LocalBudget(terminal, settings, max_usd, max_seconds))
+    view = RunView(terminal, run_folder, budget)
     return view.finish(launch.resume(run_folder, workers, settings, terminal, view), as_json)
 
 

@@ -2,23 +2,27 @@
 
 import math
 import time
-from typing import TYPE_CHECKING
+from threading import Timer
+from typing import TYPE_CHECKING, Self
 
 from millpond.cli.estimate_view import duration
 from millpond.cli.flags import require_amount
 from millpond.cli.terminal import Terminal
-from millpond_platform.errors import InputError
+from millpond_platform.errors import CapError, InputError
 from millpond_platform.pricing.caps import Allowance
 from millpond_platform.pricing.forecast import forecast
 from millpond_platform.pricing.money import cost, dollars, microdollars, usd
 from millpond_platform.pricing.work import count_work
 from millpond_platform.runs.folder import Cap
 from millpond_platform.settings import Settings
+from millpond_train.process import exit_at
 
 if TYPE_CHECKING:
     from millpond_train.launch import Sizing
 
 _LONGEST_SECONDS = 10**9
+_SECONDS_TO_REACH_AN_ESTIMATE = 20  # a shorter cap is left to be refused, with the reason
+_SECONDS_TO_LEAVE = 1
 
 
 class LocalBudget:
@@ -34,6 +38,24 @@ class LocalBudget:
         self._spend_cap = None if max_usd is None else microdollars(max_usd)
         self._seconds = min(max_seconds or math.inf, _LONGEST_SECONDS)
         self.is_capped = max_usd is not None or max_seconds is not None
+        self._timer: Timer | None = None
+
+    def __enter__(self) -> Self:
+        allowed = Allowance(self._spend_cap, self._seconds, microdollars(self._settings.hourly_usd))
+        if self.is_capped and allowed.seconds > _SECONDS_TO_REACH_AN_ESTIMATE:
+            self._leave_in_time(allowed)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _leave_in_time(self, allowed: Allowance) -> None:
+        """Reading the data and waiting for Ray come before the run's own watchdog."""
+        self.__exit__()
+        error = CapError(**allowed.failure().model_dump())
+        deadline = self._terminal.began_at + allowed.seconds - _SECONDS_TO_LEAVE
+        self._timer = exit_at(deadline, lambda: self._terminal.fail(error))
 
     def foresee(self, sizing: "Sizing", *, is_resumed: bool) -> Cap | None:
         if is_resumed and not self.is_capped:
@@ -56,4 +78,5 @@ class LocalBudget:
         warning = allowed.vet(foreseen, already_used=time.time() - began)
         if warning and not is_resumed:  # it would count the steps that are already made
             self._terminal.note(warning)
+        self._leave_in_time(allowed)
         return foreseen.cap(began + allowed.seconds, allowed.failure())

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from millpond_platform.contracts.job import State
 from millpond_platform.contracts.submission import Submission
-from millpond_platform.errors import ModelError, RequestError
+from millpond_platform.errors import ModelError, RequestError, ServiceError
 from millpond_platform.jobs import ledger
 from millpond_platform.jobs.appraisal import Appraiser
 from millpond_platform.jobs.capabilities import supported_job
@@ -25,6 +25,7 @@ from millpond_platform.pricing.offerings import Offering
 from millpond_platform.pricing.ranking import Option
 from millpond_platform.store.journal import Journal
 from millpond_platform.store.keys import Caller
+from millpond_platform.store.lease import read_lease
 from millpond_platform.store.tables import InputRow, JobDocumentsRow, JobRow, new_id
 
 
@@ -49,7 +50,7 @@ def submit(service: Service, caller: Caller, submission: Submission) -> JobRow:
     vetted = vet(service, caller.team, submission)
     option = Appraiser(service, caller, vetted.planned).ranked(vetted.offerings, submission)[0]
     with suppress(IntegrityError), service.database.writing() as session:  # the key is unique
-        enqueue(session, caller, vetted, option, time.time())
+        enqueue(service, session, caller, vetted, option, time.time())
     job = earlier()
     assert job
     return job
@@ -67,8 +68,13 @@ def vet(service: Service, team: str, submission: Submission) -> Vetted:
     return Vetted(submission, order, planned, fitting_offerings(offerings, planned))
 
 
-def enqueue(session: Session, caller: Caller, vetted: Vetted, option: Option, now: float) -> JobRow:
+def enqueue(
+    service: Service, session: Session, caller: Caller, vetted: Vetted, option: Option, now: float
+) -> JobRow:
     submission, planned, forecast = vetted.submission, vetted.planned, option.forecast
+    read_lease(session, lock=True)  # so that retention cannot delete the tokens between two lines
+    if not planned.has_tokens_in(service.storage(caller.team)):
+        raise ServiceError("Retention deleted the data while it was being checked. Send it again.")
     if not planned.is_on_hub and not planned.has_weights():
         message = f"{planned.recipe.base_model.id} has no safetensors weights. Tell the operator."
         raise ModelError(message).at("job.baseModel")
@@ -93,7 +99,7 @@ def enqueue(session: Session, caller: Caller, vetted: Vetted, option: Option, no
         spend_cap=microdollars(submission.budget.maximum_spend_usd),
         wall_seconds=allowance.wall_seconds,
         hourly_rate=allowance.hourly_rate,
-        least_seconds=forecast.least_seconds,
+        least_seconds=forecast.least_seconds + forecast.idle_reserve_seconds,
         expected_seconds=total.expected if total else None,
         expected_spread=total.high / total.expected if total else 1,
         retention_days=submission.approval.retention_days,
@@ -104,11 +110,7 @@ def enqueue(session: Session, caller: Caller, vetted: Vetted, option: Option, no
     session.add(job)
     session.flush()
     ledger.require_funds(session, job)
-    paths = {
-        *vetted.order.stored_paths(),
-        planned.template_path,
-        *map(planned.tokens_path, (False, True)),
-    }
+    paths = {*vetted.order.stored_paths(), *planned.stored_paths()}
     session.add_all(InputRow(job_id=job.id, path=path, team=job.team) for path in paths)
     session.add(
         JobDocumentsRow(

@@ -16,7 +16,6 @@ from millpond_platform.pricing.money import cost, dollars
 from millpond_platform.pricing.offerings import runtime_hash
 from millpond_platform.pricing.ranking import Option
 from millpond_platform.pricing.timing import Part
-from millpond_platform.pricing.work import MOST_STEPS_PACKED
 from millpond_platform.store.tables import new_id
 
 VALID_SECONDS = 3600
@@ -159,7 +158,7 @@ def _assumptions(service: Service, appraiser: Appraiser, option: Option) -> Iter
         yield "No job has yet finished on this hardware, so the times come from a physical model."
     if appraiser.must_download and (rate := service.settings.download_bytes_a_second):
         yield f"The model's weights must first be fetched, at {rate / 1e6:,.0f} MB a second."
-    if option.work.steps > MOST_STEPS_PACKED:
-        yield f"What the steps share was counted on {MOST_STEPS_PACKED:,} of them, evenly spread."
+    if (packed := option.work.steps_packed) < option.work.steps:
+        yield f"What the steps share was counted on {packed:,} of them, evenly spread."
     if option.work.validations:
         yield f"The final evaluation includes {option.work.validations} between epochs."

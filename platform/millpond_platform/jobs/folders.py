@@ -89,6 +89,7 @@ class JobFolder:
                 EventReader(self.run.storage, attempt.number).read_new(),
                 attempt.started_at,
                 attempt.heartbeat_at,
+                is_on_hub=planned.is_on_hub,
             )
             for attempt in reversed(attempts)
         )

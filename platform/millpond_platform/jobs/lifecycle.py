@@ -22,6 +22,7 @@ STUCK = Failure(
 )
 MOST_FAULTS = 3
 MOST_ATTEMPTS = 20
+_SECONDS_TO_END = 2
 SECONDS_TO_CLEAN_UP = 60
 _FAULTS = (WorkerLostError.code, StorageError.code)
 _RETRIED = (*_FAULTS, RunInterruptedError.code)
@@ -114,7 +115,9 @@ def _during(
         if seen.is_clean or now - (seen.ended_at or 0) > SECONDS_TO_CLEAN_UP:
             return _closed(seen, WorkerLostError.code, "The Ray job ended without a result.")
         return Step.WAIT
-    if is_cancelled or billed > allowance(job).seconds:  # its own watchdog has failed
+    if (
+        is_cancelled or billed > allowance(job).seconds - _SECONDS_TO_END
+    ):  # its own watchdog has failed
         return Step.END_RAY_JOB
     # Before its first step, a run would have nothing to publish.
     return Step.ASK_TO_STOP if job.state == State.STOPPING and attempt.step else Step.WAIT

@@ -18,6 +18,7 @@ from millpond_platform.pricing.work import Work
 from millpond_platform.runs.model import ModelFiles
 from millpond_platform.runs.plan import Plan
 from millpond_platform.settings import ServiceSettings
+from millpond_platform.storage import Storage
 from millpond_platform.store.tables import PlanRow
 
 _EXACT_REVISION = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
@@ -60,6 +61,12 @@ class Planned(Document):
     def has_weights(self) -> bool:
         return ModelFiles(self.plan.base_model.id, Path(self.model_folder), None).has_weights()
 
+    def has_tokens_in(self, storage: Storage) -> bool:
+        return all(map(storage.exists, self.stored_paths()))
+
+    def stored_paths(self) -> list[str]:
+        return [self.template_path, *map(self.tokens_path, (False, True))]
+
     def tokens_path(self, held_out: bool) -> str:
         return f"tokens/{(self.plan.held_out if held_out else self.plan.train).sha256}.arrow"
 
@@ -99,7 +106,8 @@ def _remembered(service: Service, order: Order, key: str) -> Planned | None:
     pin = order.recipe.base_model
     is_exact = all(map(_EXACT_REVISION.fullmatch, (pin.revision, pin.tokenizer_revision)))
     if row and (is_exact or time.time() - row.created_at < _SECONDS_A_BRANCH_IS_TRUSTED):
-        return Planned.model_validate(row.planned)
+        planned = Planned.model_validate(row.planned)
+        return planned if planned.has_tokens_in(service.storage(order.team)) else None
     return None
 
 

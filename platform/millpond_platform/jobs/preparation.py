@@ -152,7 +152,7 @@ def start(
         if row.state != "submitted":
             content = vetted.submission.content_hash
             job = made_before(session, JobRow, caller.team, row.id, content)
-            row.job_id = (job or enqueue(session, caller, vetted, option, time.time())).id
+            row.job_id = (job or enqueue(service, session, caller, vetted, option, time.time())).id
             row.state, row.revision = "submitted", row.revision + 1
     return row
 

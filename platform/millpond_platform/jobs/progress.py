@@ -62,7 +62,7 @@ def _record_step(journal: Journal, event: events.Stepped) -> None:
         return event.step in (1, steps) or event.step % math.ceil(steps / most) == 0
 
     if is_among(_MOST_STEP_EVENTS):
-        point = event.model_dump(exclude={"type", "peak_memory_bytes"})
+        point = event.model_dump(exclude={"type", "peak_memory_bytes", "ended_at"})
         journal.event("metric", {"metricKind": "sft_step", "maxSteps": steps} | point)
     if is_among(_MOST_STEP_LOGS):
         speed = f"{event.tokens / event.seconds:,.0f} tokens/s"

@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 
 from millpond_platform.errors import RequestError
 from millpond_platform.jobs.service import Service
+from millpond_platform.storage import Storage
 from millpond_platform.store.journal import Journal
 from millpond_platform.store.lease import Lease
 from millpond_platform.store.tables import (
@@ -19,6 +20,8 @@ from millpond_platform.store.tables import (
     PreparationRow,
 )
 
+_SECONDS_BETWEEN_TRIES = 3600
+
 
 def sweep(service: Service, lease: Lease, now: float) -> None:
     """One job a call. The files go before the rows, so a sweep that was cut short is done again."""
@@ -26,26 +29,18 @@ def sweep(service: Service, lease: Lease, now: float) -> None:
         due = select(JobRow).where(JobRow.delete_at <= now).order_by(JobRow.delete_at).limit(1)
         if not (seen := session.scalar(due)):
             return
+    storage = service.storage(seen.team)
+    with lease.writing() as session:  # one that fails goes to the back, and holds up no other
+        Journal.if_unchanged(session, seen, now).job.delete_at = now + _SECONDS_BETWEEN_TRIES
+    storage.remove_folder(f"jobs/{seen.id}")
+    # The caches hold its tokens too, under names that do not say whose they are.
+    shutil.rmtree(service.settings.of_team(seen.team).cache("tokens"), ignore_errors=True)
     with lease.writing() as session:
         journal = Journal.if_unchanged(session, seen, now)
-        job, storage = journal.job, service.storage(seen.team)
-        storage.remove_folder(f"jobs/{job.id}")
-        for path in _needed_by_no_other(session, job):
-            kind, _, name = path.partition("/")
-            if kind == "bundles":
-                storage.remove_folder(path)
-                session.execute(delete(BundleRow).filter_by(team=job.team, manifest_hash=name))
-            else:
-                storage.remove(path)
-                session.execute(delete(FileRow).filter_by(team=job.team, id=name))
-        # The caches hold its tokens too, under names that do not say whose they are.
-        shutil.rmtree(service.settings.of_team(job.team).cache("tokens"), ignore_errors=True)
-        session.execute(delete(PlanRow).filter_by(team=job.team))
-        session.execute(delete(InputRow).filter_by(job_id=job.id))
-        job.delete_at = None
-        journal.tell(
-            "retention", "The job's data and artifacts were deleted, as retentionDays asks."
-        )
+        session.execute(delete(PlanRow).filter_by(team=seen.team))
+        if _let_go_of_inputs(session, storage, journal.job):
+            journal.job.delete_at = None
+            journal.tell("retention", "Its data and artifacts were deleted, as retentionDays asks.")
 
 
 def require_exportable(session: Session, team: str, path: str) -> None:
@@ -64,10 +59,29 @@ def not_exportable(job_id: str) -> RequestError:
     )
 
 
-def _needed_by_no_other(session: Session, job: JobRow) -> list[str]:
-    own = select(InputRow.path).filter_by(job_id=job.id)
-    others = select(InputRow.path).where(InputRow.team == job.team, InputRow.job_id != job.id)
+def _let_go_of_inputs(session: Session, storage: Storage, job: JobRow) -> bool:
+    """Deletes what no other job has. False while a preparation is waiting to use some of it."""
     waiting = select(PreparationRow.submission).filter_by(team=job.team, state="prepared")
     prepared = json.dumps(list(session.scalars(waiting)))
-    paths = session.scalars(own.where(InputRow.path.not_in(others)))
-    return [path for path in paths if json.dumps(path.partition("/")[2]) not in prepared]
+    own = session.scalars(select(InputRow).filter_by(job_id=job.id)).all()
+    freed = [row for row in own if not row.path.startswith("files/") or _name(row) not in prepared]
+    for row in freed:
+        session.delete(row)
+    needed = set(session.scalars(select(InputRow.path).filter_by(team=job.team)))
+    for row in freed:
+        if row.path.startswith("bundles/") and row.path not in needed:
+            storage.remove_folder(row.path)
+            session.execute(delete(BundleRow).filter_by(team=job.team, manifest_hash=_name(row)))
+        elif row.path not in needed:
+            storage.remove(row.path)
+            session.execute(delete(FileRow).filter_by(team=job.team, id=_name(row)))
+    # An estimate leaves tokens that belong to no job.
+    for path in {
+        f"tokens/{name}" for name in storage.names_in("tokens") if name[0] != "."
+    } - needed:
+        storage.remove(path)
+    return len(freed) == len(own)
+
+
+def _name(row: InputRow) -> str:
+    return row.path.partition("/")[2]

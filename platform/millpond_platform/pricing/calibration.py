@@ -5,6 +5,7 @@ lengths, ranks and models, and a new probe of the rates cannot put it out of ste
 """
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -19,6 +20,7 @@ VERSION = "1"
 _UNMEASURED_SPREAD = 2.0
 _LEAST_DEVIATION = 0.15  # in logarithms; what one more run is assumed to differ by
 _DEVIATION_BY_DISTANCE = 0.08
+_MOST_EXCESS = math.log(4)
 _Z_90 = 1.645
 
 
@@ -40,7 +42,12 @@ class Correction(NamedTuple):
 
 
 def record_of(
-    work: Work, reported: Iterable[events.Event], started_at: float, ended_at: float
+    work: Work,
+    reported: Iterable[events.Event],
+    started_at: float,
+    ended_at: float,
+    *,
+    is_on_hub: bool,
 ) -> Record | None:
     """From one attempt, unless it ended before its first step."""
     seconds: dict[Part, float] = defaultdict(float)
@@ -60,7 +67,10 @@ def record_of(
                 add(Part.EVALUATION, event.seconds)
             case events.Timed(part="download"):
                 add(Part.STARTUP, event.ended_at - event.seconds - started_at)
-                add(Part.DOWNLOAD, event.seconds)
+                if is_on_hub:
+                    add(Part.DOWNLOAD, event.seconds)
+                else:  # the time went on verifying a folder's weights
+                    add(Part.LOAD, event.seconds, 0)
             case events.Timed():
                 add(Part(event.part), event.seconds)
                 if event.part == "publication":
@@ -78,11 +88,14 @@ def correction(part: Part, work: Work, records: Sequence[Record], rates: Rates) 
     for record in records:
         # A download's time says nothing unless it is known that there was one.
         spent, modelled = record.parts.get(part), modelled_seconds(part, record.work, rates, 0)
-        if spent and spent.seconds and modelled:
+        if spent and spent.seconds and spent.times and modelled:
             distance = _distance(part, work, record.work)
             seen.append((math.log(spent.seconds / (modelled * spent.times)), distance))
     if not seen:
         return Correction(1, _UNMEASURED_SPREAD, is_measured=False)
+    # One run that waited for its workers, say, must not skew all later estimates.
+    middle = statistics.median_low(ratio for ratio, _ in seen)
+    seen = [(min(ratio, middle + _MOST_EXCESS), distance) for ratio, distance in seen]
     weighted = [(ratio, 1 / (1 + distance**2) ** 2) for ratio, distance in seen]
     total = sum(weight for _, weight in weighted)
     mean = sum(ratio * weight for ratio, weight in weighted) / total

@@ -46,9 +46,13 @@ class Allowance(NamedTuple):
                 f"step, a checkpoint and cleanup. {advice}",
                 "budget.maximumSpendUsd" if self.is_by_spend else "budget.maximumWallSeconds",
             )
-        if total and self.seconds < already_used + total.expected:
-            expected = self._as_cap(already_used + total.expected)
-            return f"{cap} is below the expected {expected}, so the run may stop early. {advice}"
+        if total and self.seconds < already_used + total.expected + forecast.idle_reserve_seconds:
+            expected = already_used + total.expected
+            margin = "is below" if self.seconds < expected else "leaves little room over"
+            return (
+                f"{cap} {margin} the expected {self._as_cap(expected)}, so the run may stop "
+                f"early. {advice}"
+            )
         return None
 
     def _as_cap(self, seconds: float) -> str:

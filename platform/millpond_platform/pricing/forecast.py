@@ -15,7 +15,7 @@ from millpond_platform.runs.folder import Cap
 from millpond_platform.runs.result import Failure
 
 # Ending a trainer that hangs takes this long, however quickly a sound one leaves.
-LEAST_RELEASE_SECONDS = 10.0
+LEAST_RELEASE_SECONDS = 6.0
 
 
 class Span(NamedTuple):
@@ -56,6 +56,12 @@ class Forecast(Document):
     def reserve_seconds(self) -> float:
         """The last checkpoint, publication and release."""
         return self._of(Part.CHECKPOINT).high + self._of(Part.PUBLICATION).high + self._release
+
+    @property
+    def idle_reserve_seconds(self) -> float:
+        """The part of the reserve that a run is not expected to use."""
+        ending = (Part.CHECKPOINT, Part.PUBLICATION, Part.CLEANUP)
+        return self.reserve_seconds - Span().plus(*map(self._of, ending)).expected
 
     def cap(self, deadline: float, failure: Failure) -> Cap:
         return Cap(

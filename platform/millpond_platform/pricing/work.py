@@ -16,7 +16,7 @@ from millpond_platform.runs.packing import Example, MicroBatch, pack
 from millpond_platform.runs.plan import Plan
 from millpond_platform.runs.shape import ModelShape
 
-MOST_STEPS_PACKED = 2_000
+MOST_ROWS_PACKED = 20_000
 # How often a layer's forward pass reads or writes each of its values, outside the products.
 _TOUCHES_A_VALUE = 4
 _OPTIMISER_BYTES_A_PARAMETER = 64
@@ -42,6 +42,7 @@ class Work(Document):
     parameters: int
     adapter_parameters: int
     steps: int
+    steps_packed: int
     tokens: int  # over all steps, before sharing
     trained_tokens: int
     training: Load
@@ -68,8 +69,9 @@ def count_work(
     rest = train.examples_of(last_rows)
     tokens = epochs * plan.train.tokens + train.count_in(last_rows)
 
-    # Past a few thousand steps, evenly spread ones are packed, and scaled to the exact tokens.
-    packed = np.unique(np.linspace(1, schedule.steps, MOST_STEPS_PACKED).round().astype(int))
+    # In a long plan, evenly spread steps are packed, and scaled to the exact tokens.
+    count = -(-MOST_ROWS_PACKED // plan.optimizer.rows_a_step)
+    packed = np.unique(np.linspace(1, schedule.steps, count).round().astype(int))
     rows = [schedule.rows_of(int(step)) for step in packed]
     steps = [model.step(train.examples_of(of_step)) for of_step in rows]
     groups = list(
@@ -83,6 +85,7 @@ def count_work(
         parameters=shape.parameters,
         adapter_parameters=adapter,
         steps=schedule.steps,
+        steps_packed=len(packed),
         tokens=tokens,
         trained_tokens=epochs * plan.train.trained_tokens + sum(int(e.trained.sum()) for e in rest),
         training=_total(steps) * (tokens / sum(map(train.count_in, rows))),

@@ -44,6 +44,7 @@ class Stepped(Document):
     tokens: int  # before sharing
     seconds: float
     peak_memory_bytes: int  # on its device, of the worker that has used most
+    ended_at: float | None = None  # in seconds since 1970
 
 
 class Evaluated(Document):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Literal
 
 from millpond_platform.contracts.common import Document
@@ -9,7 +10,7 @@ from millpond_platform.contracts.recipe import Extension, ResourceLimits
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.errors import CapacityError
 from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS, FastPath
-from millpond_platform.runs.memory import GIB, MemoryModel
+from millpond_platform.runs.memory import GIB, Largest, MemoryModel
 from millpond_platform.runs.packing import Example, pack
 from millpond_platform.runs.plan import Plan
 from millpond_platform.runs.shape import ModelShape
@@ -22,6 +23,7 @@ _SATURATING_TOKENS = {"cpu": 512, "cuda": 8_192}
 _LARGEST_BUDGET = 65_536
 _SHARING_WORTH_KEEPING = 1.05
 _SAMPLED_STEPS = 8
+_ROWS_PACKED_FOR_MEMORY = 800
 _USABLE_MEMORY = 0.92
 
 
@@ -113,6 +115,7 @@ def choose_execution(
     if _positions_depend_on_batch(plan, shape):
         budget = 1  # so each example goes alone
     threads = max(1, min(limits.cpu_threads, hardware.cores // wishes.workers))
+    largest = cache(partial(_largest, plan, tokens, wishes.workers, forest))
     choices = [
         Execution(
             device=hardware.device,
@@ -124,12 +127,37 @@ def choose_execution(
             activation_checkpointing=checkpointing,
             fast_paths=fast_paths,
             predicted_peak_bytes=memory.peak_bytes(
-                zero=zero, checkpointing=checkpointing, tokens=max(size, longest)
+                zero=zero, checkpointing=checkpointing, largest=largest(size)
             ),
         )
         for zero, checkpointing, size in _fastest_first(wishes, budget, longest)
     ]
     return _first_that_fits(choices, hardware, limits, longest)
+
+
+def _largest(plan: Plan, tokens: Tokens, workers: int, forest: bool, budget: int) -> Largest:
+    """As a short plan is packed. In a long one, some micro-batch will be as large as can be."""
+    schedule = plan.schedule
+    most_steps = -(-_ROWS_PACKED_FOR_MEMORY // plan.optimizer.rows_a_step)
+    steps = range(1, min(schedule.steps, most_steps) + 1)
+    shares = (
+        pack(
+            tokens.examples_of(schedule.rows_of(step)),
+            budget=budget,
+            workers=workers,
+            forest=forest,
+        )
+        for step in steps
+    )
+    sizes = [
+        (one.tokens.size, len(one.places)) for step in shares for share in step for one in share
+    ]
+    most, trained = (max(column) for column in zip(*sizes, strict=True))
+    if len(steps) < schedule.steps:
+        longest = plan.train.longest_example - 1
+        most = max(most, longest, min(budget, 2 * most))
+        trained = min(most, 2 * trained)
+    return Largest(most, trained, len(sizes) * schedule.steps // (len(steps) * workers))
 
 
 def _first_that_fits(

@@ -1,6 +1,8 @@
 """Predicts one worker's peak memory on its device."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS, FastPath
 from millpond_platform.runs.shape import ModelShape
@@ -8,9 +10,21 @@ from millpond_platform.runs.shape import ModelShape
 GIB = 1 << 30
 
 # Python and the libraries on a CPU; the context, NCCL and workspaces on a GPU.
-_RUNTIME_BYTES = {"cpu": GIB * 3 // 4, "cuda": GIB * 3 // 2}
+_RUNTIME_BYTES = {"cpu": GIB * 5 // 8, "cuda": GIB * 3 // 2}
 # What the allocator holds beyond the live activations.
 _FRAGMENTATION = {"cpu": 1.5, "cuda": 1.15}
+# Logits are large and differ in size, so they leave holes in a CPU's heap: about this many of them
+# each time that the number of passes doubles.
+_HOLES_A_DOUBLING = {"cpu": 0.9, "cuda": 0}
+_PASSES_THAT_ADD_HOLES = 256
+
+
+class Largest(NamedTuple):
+    """The most that a micro-batch has, and how many of them a worker runs."""
+
+    tokens: int
+    trained_tokens: int
+    passes: int
 
 
 @dataclass(frozen=True)
@@ -23,13 +37,16 @@ class MemoryModel:
     fast_paths: frozenset[FastPath]
     workers: int
 
-    def peak_bytes(self, *, zero: int, checkpointing: bool, tokens: int) -> int:
-        activations = self._activations(checkpointing, tokens) + self._logits(tokens)
+    def peak_bytes(self, *, zero: int, checkpointing: bool, largest: Largest) -> int:
+        holes = _HOLES_A_DOUBLING[self.device] * math.log2(
+            min(largest.passes, _PASSES_THAT_ADD_HOLES)
+        )
         return int(
             _RUNTIME_BYTES[self.device]
             + self._base_weights(zero)
             + self._adapter()
-            + activations * _FRAGMENTATION[self.device]
+            + self._activations(checkpointing, largest.tokens) * _FRAGMENTATION[self.device]
+            + self._logits(largest, holes)
         )
 
     def _base_weights(self, zero: int) -> float:
@@ -58,9 +75,10 @@ class MemoryModel:
             a_token = self.shape.layers * hidden * self.value_bytes + a_layer
         return tokens * (a_token + a_layer)  # one more layer's worth for the gradients in flight
 
-    def _logits(self, tokens: int) -> float:
+    def _logits(self, largest: Largest, holes: float) -> float:
         vocabulary = self.shape.head.outputs
         if FastPath.CHUNKED_LOSS in self.fast_paths:
-            rows = min(tokens, LOGIT_CHUNK_ROWS[self.device])
-            return rows * vocabulary * (self.value_bytes + 4)
-        return tokens * vocabulary * (2 * self.value_bytes + 12)
+            rows = min(largest.trained_tokens, LOGIT_CHUNK_ROWS[self.device])
+            return rows * vocabulary * (self.value_bytes + 4) * (1 + holes)
+        whole = largest.tokens * vocabulary * (2 * self.value_bytes + 12)
+        return whole * _FRAGMENTATION[self.device]

@@ -14,8 +14,9 @@ from millpond_platform.store.tables import KeyRow, new_id
 
 # A team's name is also a folder's and a header's value.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@+-]{0,99}")
-_CALLER = select(KeyRow.team, KeyRow.user, KeyRow.is_operator).where(
-    KeyRow.secret_hash == bindparam("hash"), KeyRow.revoked_at.is_(None)
+_KEYS = KeyRow.__table__.c
+_CALLER = select(_KEYS.team, _KEYS.user_id, _KEYS.is_operator).where(
+    _KEYS.secret_hash == bindparam("hash"), _KEYS.revoked_at.is_(None)
 )
 
 
@@ -67,6 +68,5 @@ def revoke_key(database: Database, id_or_secret: str) -> KeyRow:
 
 
 def find_caller(database: Database, secret: bytes) -> Caller | None:
-    with database.reading() as session:
-        found = session.execute(_CALLER, {"hash": sha256(secret)}).first()
-    return Caller(*found) if found else None
+    found = database.rows(_CALLER, hash=sha256(secret))
+    return Caller(*found[0]) if found else None

@@ -64,5 +64,5 @@ class Lease:
             session.get_one(LeaseRow, _NAME).expires_at = 0
 
 
-def read_lease(session: Session) -> LeaseRow | None:
-    return session.get(LeaseRow, _NAME)
+def read_lease(session: Session, *, lock: bool = False) -> LeaseRow | None:
+    return session.get(LeaseRow, _NAME, with_for_update=lock or None)

@@ -46,6 +46,11 @@ def matching(wanted: dict[Any, str | None]) -> list[ColumnElement[bool]]:
     return [column == value for column, value in wanted.items() if value is not None]
 
 
+def invalid_cursor(field: str) -> RequestError:
+    message = f"{field} is not from this list. Start again without it."
+    return RequestError("invalid_cursor", message, field)
+
+
 def page(
     session: Session, table: type[_Row], team: str, paging: Paging, *filters: ColumnElement[bool]
 ) -> tuple[list[_Row], str | None]:
@@ -53,8 +58,7 @@ def page(
     query = select(table).where(table.team == team, *filters)
     if paging.after is not None:
         if not (last := first(session, table, team, table.id == paging.after)):
-            message = f"{paging.after_field} is not from this list. Start again without it."
-            raise RequestError("invalid_cursor", message, paging.after_field)
+            raise invalid_cursor(paging.after_field)
         beyond = table.number < last.number if paging.newest_first else table.number > last.number
         query = query.where(beyond)
     order = table.number.desc() if paging.newest_first else table.number.asc()

@@ -18,8 +18,9 @@ from millpond_platform.contracts.job import (
 from millpond_platform.contracts.submission import Submission
 from millpond_platform.jobs import admission, control, views
 from millpond_platform.store import owned
+from millpond_platform.store.jobs import shown_job, shown_page
 from millpond_platform.store.tables import JobRow
-from millpond_serve.routing import Call, Calling, reply, takes
+from millpond_serve.routing import Call, Calling, look_up, reply, takes
 
 router = APIRouter(prefix="/v1/training/jobs", tags=["Jobs"])
 
@@ -37,24 +38,22 @@ async def create_job(call: Calling) -> Response:
 
 
 @router.get("", response_model=JobPage)
-def list_jobs(
+async def list_jobs(
     call: Calling,
     project: Annotated[str | None, Query(alias="modelProjectId")] = None,
     cursor: str | None = None,
     limit: PageSize = DEFAULT_PAGE,
 ) -> Response:
     """Newest first."""
-    filters = owned.matching({JobRow.project_id: project})
-    paging, now = owned.Paging(limit, cursor, "cursor"), time.time()
-    with call.service.database.reading() as session:
-        rows, after = owned.page(session, JobRow, call.team, paging, *filters)
+    rows, after = await look_up(call.service, shown_page, call.team, limit, cursor, project)
+    now = time.time()
     return reply(JobPage(jobs=[views.job_view(row, now) for row in rows], next_cursor=after))
 
 
 @router.get("/{job_id}", response_model=Job)
-def get_job(call: Calling, job_id: str) -> Response:
-    with call.service.database.reading() as session:
-        return reply(views.job_view(owned.find(session, JobRow, call.team, job_id), time.time()))
+async def get_job(call: Calling, job_id: str) -> Response:
+    job = await look_up(call.service, shown_job, call.team, job_id)
+    return reply(views.job_view(job, time.time()))
 
 
 @router.post("/{job_id}/cancel", **takes(JobControl, Job))

@@ -15,6 +15,7 @@ from millpond_platform.errors import NotFoundError
 from millpond_platform.jobs import drafting, estimating, ledger, retention, views
 from millpond_platform.jobs.outputs import RECEIPT_PATH
 from millpond_platform.store import owned
+from millpond_platform.store.jobs import shown_page
 from millpond_platform.store.tables import JobDocumentsRow, JobRow
 from millpond_serve.downloads import BYTES, download
 from millpond_serve.routes.jobs import DEFAULT_PAGE, PageSize
@@ -52,8 +53,7 @@ def list_named_jobs(
     call: Calling, cursor: str | None = None, limit: PageSize = DEFAULT_PAGE
 ) -> Response:
     """Jobs with their names and owners, newest first."""
-    with call.service.database.reading() as session:
-        rows, after = owned.page(session, JobRow, call.team, owned.Paging(limit, cursor, "cursor"))
+    rows, after = shown_page(call.service.database, call.team, limit, cursor)
     return reply(
         NamedJobPage(jobs=[views.named_view(row, time.time()) for row in rows], next_cursor=after)
     )

@@ -47,7 +47,7 @@ def test_the_counts_are_those_of_the_steps_as_they_will_be_packed(flags, counted
 
 def test_a_long_plan_is_sampled_closely(counted, monkeypatch):
     whole, _ = counted(epochs=100, batch_size=3)
-    monkeypatch.setattr(counting, "MOST_STEPS_PACKED", 100)
+    monkeypatch.setattr(counting, "MOST_ROWS_PACKED", 300)
     sampled, _ = counted(epochs=100, batch_size=3)
     assert sampled.tokens == whole.tokens
     assert sampled.training.flops == pytest.approx(whole.training.flops, rel=0.02)
@@ -86,6 +86,7 @@ def test_calibration_follows_the_nearest_model_and_narrows_with_agreement(counte
     assert corrected() == (1, 2, False)
     assert corrected(run(2), run(8)).factor == pytest.approx(4)
     assert corrected(run(2), run(8, size=50)).factor == pytest.approx(2, rel=0.01)
+    assert corrected(*[run(2)] * 3, run(200)).factor < 3
     agreeing, single = corrected(*[run(2)] * 3).spread, corrected(run(2)).spread
     assert 1.1 < agreeing < single < corrected(run(2, size=50)).spread
     assert single < corrected(run(1), run(2), run(4)).spread

@@ -19,7 +19,7 @@ def database(database_url):
     database = Database(database_url)
     database.upgrade()
     yield database
-    database.engine.dispose()
+    database.close()
 
 
 def test_the_migrations_make_the_tables_that_the_code_uses(database):
