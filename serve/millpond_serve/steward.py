@@ -63,6 +63,7 @@ class Steward:
         self._service, self._cluster, self._lease, self._clock = service, cluster, lease, clock
         self._job = job
         self._trouble: str | None = None
+        self._is_out_of_patience = False
         self._folder = JobFolder(service, job)
         with service.database.reading() as session:
             self._attempts = self._read_attempts(session)
@@ -70,14 +71,24 @@ class Steward:
     def advance(self, offering: Offering | None, *, has_turn: bool) -> None:
         """One job's trouble holds up no other, and itself only for so long."""
         self._trouble = None if offering else f"Waiting for the offering {self._job.offering_id}"
+        self._try(offering, has_turn)
+        since, patience = self._job.troubled_since, self._service.settings.worker_wait_seconds
+        # Only a trouble that is still there counts, however long the service has been down.
+        if self._trouble and since is not None and self._clock() - since > patience:
+            self._is_out_of_patience = True
+            self._try(offering, has_turn)
+        if (self._trouble is None) != (self._job.troubled_since is None):
+            self._note_trouble()
+
+    def _try(self, offering: Offering | None, has_turn: bool) -> None:
+        if State(self._job.state).is_terminal:
+            return
         try:
             self._act(offering, has_turn)
         except (StaleJobError, LeaseLostError):
             raise
         except Exception:
             self._log_trouble()
-        if (self._trouble is None) != (self._job.troubled_since is None):
-            self._note_trouble()
 
     def _act(self, offering: Offering | None, has_turn: bool) -> None:
         """Goes as far as it can without waiting for Ray."""
@@ -110,11 +121,6 @@ class Steward:
     @property
     def _attempt_id(self) -> str:
         return f"{self._job.id}-{self._attempts[-1].number}"
-
-    @property
-    def _is_out_of_patience(self) -> bool:
-        since, patience = self._job.troubled_since, self._service.settings.worker_wait_seconds
-        return since is not None and self._clock() - since > patience
 
     def _log_trouble(self) -> None:
         if self._job.troubled_since is None:
@@ -174,11 +180,8 @@ class Steward:
             )
 
     def _launch(self, offering: Offering, ray_session: str) -> None:
-        number, documents, allowed = (
-            len(self._attempts) + 1,
-            self._documents(),
-            allowance(self._job),
-        )
+        number, documents = len(self._attempts) + 1, self._documents()
+        allowed = allowance(self._job)
         started_at = self._clock()
         deadline = started_at + allowed.seconds - billed_seconds(self._attempts)
         cap = documents.forecast.cap(deadline, allowed.failure())

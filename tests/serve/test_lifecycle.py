@@ -288,6 +288,15 @@ def test_a_job_whose_hardware_is_away_waits_aside_and_only_so_long(pond, submit)
     assert read(pond, job)["terminalReason"].startswith("offering_withdrawn")
 
 
+def test_a_trouble_that_has_passed_costs_a_job_nothing_however_long_it_lasted(pond, submit):
+    job = submit()
+    pond.ray.gpus = 1
+    pond.tick()
+    pond.ray.gpus = 0
+    pond.tick(10_000)
+    assert read(pond, job)["state"] == "provisioning"
+
+
 def test_a_job_that_cannot_be_started_gives_its_gpu_up(pond, submit, caplog):
     job = submit()
     pond.service.storage("red").remove_folder("tokens")

@@ -78,35 +78,8 @@ def enqueue(
     if not planned.is_on_hub and not planned.has_weights():
         message = f"{planned.recipe.base_model.id} has no safetensors weights. Tell the operator."
         raise ModelError(message).at("job.baseModel")
-    allowance = allowance_of(submission, planned, option)
-    warning, total = allowance.vet(forecast), forecast.total
-    project, plan = submission.source.model_project, planned.plan
-    job = JobRow(
-        id=new_id("job"),
-        team=caller.team,
-        user=caller.user,
-        created_at=now,
-        updated_at=now,
-        name=submission.name,
-        idempotency_key=submission.idempotency_key,
-        content_hash=submission.content_hash,
-        project_id=project.id,
-        portable_project_id=project.portable_project_id,
-        project_revision=project.revision,
-        offering_id=option.offering.id,
-        gpu_count=option.offering.gpu_count,
-        steps_planned=plan.schedule.steps,
-        spend_cap=microdollars(submission.budget.maximum_spend_usd),
-        wall_seconds=allowance.wall_seconds,
-        hourly_rate=allowance.hourly_rate,
-        least_seconds=forecast.least_seconds + forecast.idle_reserve_seconds,
-        expected_seconds=total.expected if total else None,
-        expected_spread=total.high / total.expected if total else 1,
-        retention_days=submission.approval.retention_days,
-        is_exportable=submission.approval.export_approved,
-        state=State.QUEUED,
-        phase="Waiting for resources",
-    )
+    warning, plan = allowance_of(submission, planned, option).vet(forecast), planned.plan
+    job = _new_job(caller, vetted, option, now)
     session.add(job)
     session.flush()
     ledger.require_funds(session, job)
@@ -131,6 +104,38 @@ def enqueue(
     for note in filter(None, [*vetted.order.notes, *planned.notes, warning]):
         journal.tell("note", note, level="warning")
     return job
+
+
+def _new_job(caller: Caller, vetted: Vetted, option: Option, now: float) -> JobRow:
+    submission, forecast, total = vetted.submission, option.forecast, option.forecast.total
+    project = submission.source.model_project
+    allowance = allowance_of(submission, vetted.planned, option)
+    return JobRow(
+        id=new_id("job"),
+        team=caller.team,
+        user=caller.user,
+        created_at=now,
+        updated_at=now,
+        name=submission.name,
+        idempotency_key=submission.idempotency_key,
+        content_hash=submission.content_hash,
+        project_id=project.id,
+        portable_project_id=project.portable_project_id,
+        project_revision=project.revision,
+        offering_id=option.offering.id,
+        gpu_count=option.offering.gpu_count,
+        steps_planned=option.work.steps,
+        spend_cap=microdollars(submission.budget.maximum_spend_usd),
+        wall_seconds=allowance.wall_seconds,
+        hourly_rate=allowance.hourly_rate,
+        least_seconds=forecast.least_seconds + forecast.idle_reserve_seconds,
+        expected_seconds=total.expected if total else None,
+        expected_spread=total.high / total.expected if total else 1,
+        retention_days=submission.approval.retention_days,
+        is_exportable=submission.approval.export_approved,
+        state=State.QUEUED,
+        phase="Waiting for resources",
+    )
 
 
 def allowance_of(submission: Submission, planned: Planned, option: Option) -> Allowance:
