@@ -29,7 +29,8 @@ class RayCluster:
             "MILLPOND_WORKER_WAIT_SECONDS": str(settings.worker_wait_seconds),
             "RAY_JOB_STOP_WAIT_TIME_S": str(SECONDS_TO_END),
         }
-        self._jobs = JobSubmissionClient()
+        # By address: left to look for itself, the client may find another Ray on this machine.
+        self._jobs = JobSubmissionClient(ray.get_runtime_context().gcs_address)
         self._session = ray.get_runtime_context().get_session_name()
         self._hardware: dict[str, Hardware] = {}
 

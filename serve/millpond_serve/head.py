@@ -34,7 +34,8 @@ class Head:
 @contextmanager
 def private_head(token_file: Path) -> Iterator[Head]:
     """Ray must not have been imported yet: it reads its settings only then."""
-    os.environ.pop("RAY_ADDRESS", None)
+    for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
+        os.environ.pop(name, None)
     os.environ.update(local.closed_environment())
     token_file.touch(0o600)
     token_file.write_text(os.environ["RAY_AUTH_TOKEN"])

@@ -95,7 +95,12 @@ def _deployed(
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     try:
         serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
-        serve.run(application(settings, environment), name=NAME)
+        try:
+            serve.run(application(settings, environment), name=NAME)
+        except RuntimeError as error:
+            deployments = serve.status().applications[NAME].deployments.values()
+            causes = "\n".join(one.message for one in deployments if one.message)
+            raise ServiceError(f"The service did not start: {error}\n{causes}") from None
         signals.install()
         yield
     finally:

@@ -8,7 +8,7 @@ import re
 import signal
 import subprocess
 import tarfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -16,7 +16,7 @@ from ponder_sdk import wire
 
 from millpond_platform.runs.folder import RunFolder
 from support import openpond
-from support.cluster import BIN, wait_until
+from support.cluster import BIN, ray_head, wait_until
 from support.oracle import train_plainly
 from support.rows import read_jsonl
 from support.service import Member
@@ -32,7 +32,9 @@ def serving(tiny_model, tmp_path_factory, millpond_home):
     folder = tmp_path_factory.mktemp("service")
     hub_cache(millpond_home / "hub", HUB_NAME, tiny_model)
     flags = ["--hourly-usd", 3.6, "--local-model", f"tiny={tiny_model}"]
-    with Serving(folder / "home", *flags) as serving:
+    with ExitStack() as stack:
+        with ray_head("--num-cpus=1"):  # someone else's, which it must not take for its own
+            serving = stack.enter_context(Serving(folder / "home", *flags))
         yield serving
 
 
