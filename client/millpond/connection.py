@@ -21,8 +21,8 @@ from millpond_platform.errors import (
 _Model = TypeVar("_Model", bound=BaseModel)
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-# The service may take as long as its limit on checking data, and others may be ahead of us.
 _TIMEOUT = httpx.Timeout(60, connect=10)
+# The service may take as long as its limit on checking data, and others may be ahead of us.
 _PATIENT = httpx.Timeout(None, connect=10)
 _PAUSES = (0.25, 1)
 

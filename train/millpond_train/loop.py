@@ -61,10 +61,11 @@ class Attempt:
         while step < schedule.steps and agreed.verdict is Verdict.GO_ON:
             step += 1
             began = time.perf_counter()
-            examples = tokens.examples_of(schedule.rows_of(step))
+            rows = schedule.rows_of(step)
+            examples = tokens.examples_of(rows)
             learning_rate = schedule.learning_rate(step)
             update = self._engine.step(step, examples, learning_rate)
-            size = tokens.count_in(schedule.rows_of(step))
+            size = tokens.count_in(rows)
             growth = tokens.count_in(schedule.rows_of(step + 1)) / size
             self._control.note_step(time.perf_counter() - began, growth)
             agreed = self._control.agree(step, update.loss)

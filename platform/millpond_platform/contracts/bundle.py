@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, StrictStr, model_validator
 
 from millpond_platform.contracts.common import Contract, Document
+from millpond_platform.contracts.recipe import Name
 from millpond_platform.contracts.wire import (
     Amount,
     Count,
@@ -19,7 +20,6 @@ from millpond_platform.contracts.wire import (
 )
 
 LARGEST_ARTIFACT_BYTES = 64 << 20
-_Name = Annotated[str, trimmed(240)]
 
 
 class ArtifactUpload(Wire):
@@ -70,7 +70,7 @@ class ManifestApproval(Wire):
 
 class RunManifest(Wire):
     schema_version: Literal["openpond.harnessRunManifest.v1"]
-    id: _Name
+    id: Name
     harness_release: Ref
     dataset_release: Ref
     evidence_sets: list[Ref]

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, StrictBool, StrictStr
 
 from millpond_platform.contracts.common import Number
+from millpond_platform.contracts.recipe import Name
 from millpond_platform.contracts.wire import (
     Absent,
     Count,
@@ -13,22 +14,20 @@ from millpond_platform.contracts.wire import (
     Positive,
     Wire,
     between,
-    trimmed,
 )
 
-_Name = Annotated[str, trimmed(240)]
 _Seed = Annotated[StrictStr, between(1, 500)]
 _Key = Annotated[StrictStr, between(1, 200)]
 _Part = Literal["input", "output", "expectedOutput", "evaluatorContext"]
 
 
 class OriginRef(Wire):
-    id: _Name
+    id: Name
     content_hash: Hash
 
 
 class ModelConfiguration(Wire):
-    model_id: _Name
+    model_id: Name
     configuration_hash: Hash
 
 
@@ -38,7 +37,7 @@ class ProfileSubject(Wire):
 
 class WorkflowSubject(Wire):
     kind: Literal["workflow"]
-    workflow_id: _Name
+    workflow_id: Name
 
 
 class SkillSubject(Wire):
@@ -48,7 +47,7 @@ class SkillSubject(Wire):
 
 class ActionSubject(Wire):
     kind: Literal["agent_action"]
-    action_id: _Name
+    action_id: Name
 
 
 _Subject = Annotated[
@@ -57,10 +56,10 @@ _Subject = Annotated[
 
 
 class RecordedMember(Wire):
-    case_id: _Name
+    case_id: Name
     seed: _Seed
     fixture_id: Hash
-    source_id: _Name
+    source_id: Name
     snapshot_hash: Hash
     boundary_revision_hash: Hash
 
@@ -77,9 +76,9 @@ class GradingSource(Wire):
 
 
 class PopulationMember(Wire):
-    task_id: _Name
+    task_id: Name
     seed: _Seed
-    fixture_id: _Name | None
+    fixture_id: Name | None
 
 
 class EvaluatorRelease(OriginRef):
@@ -102,7 +101,7 @@ class MappedField(Wire):
 
 
 class FieldMapping(Wire):
-    grader_id: _Name
+    grader_id: Name
     fields: Annotated[list[MappedField], between(0, 100)]
 
 
@@ -119,7 +118,7 @@ class DatasetBinding(Wire):
     schema_version: Literal["openpond.profileExternalDatasetBinding.v1"]
     dataset: BoundDataset
     package_hash: Hash
-    profile_id: _Name
+    profile_id: Name
     target: _Subject
     declared_profile_catalog_hash: Hash | None
     protected_profile_closure_hash: Hash
@@ -145,11 +144,11 @@ class SourceCandidate(Wire):
 
 
 class HarnessSource(Wire):
-    profile_id: _Name
-    source_revision: _Name
+    profile_id: Name
+    source_revision: Name
     harness_release: OriginRef
     catalog_hash: Hash
-    definition_id: _Name
+    definition_id: Name
     definition_hash: Hash
     target: _Subject
     environment_hash: Hash

@@ -12,7 +12,7 @@ from millpond_platform.contracts.compute import (
     PhysicalPlacement,
 )
 from millpond_platform.contracts.origin import Origin
-from millpond_platform.contracts.recipe import SftRecipe
+from millpond_platform.contracts.recipe import Revision, SftRecipe
 from millpond_platform.contracts.wire import (
     Absent,
     Amount,
@@ -35,7 +35,6 @@ from millpond_platform.contracts.wire import (
 from millpond_platform.errors import RequestError
 
 Method = Literal["sft", "dpo", "grpo", "ppo", "sdft", "opd", "opsd", "sdpo"]
-_Revision = Annotated[str, trimmed(256)]
 _PINS = {
     "id": "modelId",
     "revision": "revision",
@@ -47,8 +46,8 @@ _PINS = {
 class BaseModelPreference(Wire):
     schema_version: Literal["openpond.baseModelPreference.v1"]
     model_id: Id
-    revision: _Revision | None
-    tokenizer_revision: _Revision | None
+    revision: Revision | None
+    tokenizer_revision: Revision | None
     chat_template_hash: Annotated[str, trimmed(256, least=8)] | None
     model_asset_id: Id | None
     source: Literal["managed", "local", "builtin"]

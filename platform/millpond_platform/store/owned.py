@@ -1,4 +1,4 @@
-"""Finding and paging what a team owns. Every lookup for a caller goes through here."""
+"""Finding and paging what a team owns."""
 
 from typing import Any, NamedTuple, TypeVar
 
