@@ -74,6 +74,7 @@ class Options(TypedDict, total=False):
     workers: Literal[1, 2]
     zero: Literal[1, 2, 3]
     precision: Literal["auto", "bf16", "fp32"]
+    quantize: Literal["nf4"]
     checkpoint_every: int
     samples: int
     reference: bool

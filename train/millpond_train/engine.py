@@ -39,13 +39,21 @@ class Update(NamedTuple):
 class Engine:
     """Every method is a collective: all workers call it, in the same order."""
 
-    def __init__(self, model_folder: Path, plan: Plan, execution: Execution) -> None:
+    def __init__(
+        self,
+        model_folder: Path,
+        plan: Plan,
+        execution: Execution,
+        prepare: Callable[[StepModel], None] = lambda _: None,
+    ) -> None:
+        """`prepare` may change the model's weights and hook its gradients, before DeepSpeed."""
         self.execution = execution
         self._seed = plan.optimizer.seed
         self.rank = dist.get_rank()
         deepspeed_internals.forbid_compiled_ops()
         deepspeed.init_distributed(dist.get_backend())
         self.model = _load_model(model_folder, plan, execution)
+        prepare(self.model)
         self._adapter = self.model.adapter_parameters()
         self._adam = torch.optim.AdamW(self._adapter.values(), weight_decay=0, fused=True)
         adapter_size = sum(parameter.numel() for parameter in self._adapter.values())
@@ -94,6 +102,11 @@ class Engine:
             for moment in _MOMENTS
         }
         return moments | {f"weight/{name}": weight for name, weight in self.weights().items()}
+
+    def set_weights(self, weights: dict[str, Tensor]) -> None:
+        """The optimiser is then as new."""
+        moments = {f"{key}/{name}": one * 0 for name, one in weights.items() for key in _MOMENTS}
+        self.restore(moments | {f"weight/{name}": one for name, one in weights.items()}, 0)
 
     def restore(self, state: dict[str, Tensor], step: int) -> None:
         # Adam has no state until it has stepped, and only a step copies the master weights to the
@@ -155,10 +168,10 @@ def _load_model(folder: Path, plan: Plan, execution: Execution) -> StepModel:
     try:
         adapted = add_adapter(
             base,
-            rank=plan.lora.rank,
-            alpha=plan.lora.alpha,
-            dropout=plan.lora.dropout,
-            targets=plan.lora.target_modules,
+            rank=plan.adapter.rank,
+            alpha=plan.adapter.alpha,
+            dropout=plan.adapter.dropout,
+            targets=plan.adapter.target_modules,
             seed=derived_seed("adapter", plan.optimizer.seed),
         )
     except ValueError as error:

@@ -77,6 +77,7 @@ class DataFlags:
         None
     )
     precision: Annotated[str | None, _flag("[default: auto]", metavar="auto|bf16|fp32")] = None
+    quantize: Annotated[str | None, _flag("Hold the base model in 4 bits.", metavar="nf4")] = None
     checkpoint_every: Annotated[
         int | None, _flag("[default: every five minutes]", metavar="STEPS")
     ] = None

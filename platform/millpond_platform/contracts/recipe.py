@@ -76,6 +76,7 @@ class Extension(Contract):
     workers: Annotated[Integer, Field(ge=1, le=2)] = 1
     zero: Annotated[Integer, Field(ge=1, le=3)] | None = None
     precision: Literal["auto", "bf16", "fp32"] = "auto"
+    quantize: Literal["nf4"] | None = None
     token_budget: Annotated[Integer, Field(ge=1, le=1_048_576)] | None = None
     activation_checkpointing: StrictBool | None = None
     reference: StrictBool = False

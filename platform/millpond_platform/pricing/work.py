@@ -63,7 +63,7 @@ def count_work(
     wishes: Extension,
 ) -> Work:
     schedule = plan.schedule
-    adapter = shape.adapter_parameters(plan.lora.rank, plan.lora.target_modules)
+    adapter = shape.adapter_parameters(plan.adapter.rank, plan.adapter.target_modules)
     model = _Model(shape, adapter, execution)
     epochs, last_rows = schedule.whole_epochs_and_rest()
     rest = train.examples_of(last_rows)

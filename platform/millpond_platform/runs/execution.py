@@ -105,7 +105,7 @@ def choose_execution(
         shape=shape,
         device=hardware.device,
         value_bytes=2 if precision == "bf16" else 4,
-        adapter_parameters=shape.adapter_parameters(plan.lora.rank, plan.lora.target_modules),
+        adapter_parameters=shape.adapter_parameters(plan.adapter.rank, plan.adapter.target_modules),
         has_dropout=plan.lora.dropout > 0,
         fast_paths=frozenset(fast_paths),
         workers=wishes.workers,
@@ -228,7 +228,7 @@ def _fast_paths(
     obstacles = {FastPath.FOREST: shape.forest_obstacle}
     if _positions_depend_on_batch(plan, shape):
         obstacles[FastPath.FOREST] = "its positions depend on the longest example in a batch"
-    if any(map(shape.head.matches, plan.lora.target_modules)):
+    if any(map(shape.head.matches, plan.adapter.target_modules)):
         obstacles[FastPath.CHUNKED_LOSS] = "the output head is being trained"
     for path, reason in obstacles.items():
         if reason:

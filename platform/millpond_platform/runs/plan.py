@@ -1,7 +1,9 @@
 """The plan: everything that defines a run's result, and nothing that only affects its speed."""
 
 from datetime import date
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from millpond_platform.contracts.canonical import canonical_hash
 from millpond_platform.contracts.common import Document
@@ -30,6 +32,10 @@ class TokenCounts(Document):
         )
 
 
+# A field that a plan does not use is left out, so that stored plans keep their hashes.
+_UNLESS_USED = Field(exclude_if=lambda value: value is None)
+
+
 class Plan(Document):
     format: Literal["millpond.plan.v1"] = "millpond.plan.v1"
     base_model: BaseModelPin
@@ -41,6 +47,12 @@ class Plan(Document):
     held_out: TokenCounts
     lora: Lora
     optimizer: Optimizer
+    quantize: Annotated[Literal["nf4"] | None, _UNLESS_USED] = None
+
+    @property
+    def adapter(self) -> Lora:
+        """The adapter that the workers hold."""
+        return self.lora
 
     @property
     def sha256(self) -> str:

@@ -160,6 +160,7 @@ def make_plan(checked: Checked, *, skip_bad_rows: bool, observer: Observer) -> P
         held_out=TokenCounts.of(held_out),
         lora=recipe.lora,
         optimizer=recipe.optimizer,
+        quantize=recipe.millpond.quantize,
     )
     return Prepared(plan, train, held_out, tokenizer.source)
 

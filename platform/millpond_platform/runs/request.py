@@ -70,6 +70,7 @@ FLAG_FIELDS = {
     "workers": ("millpond", "workers"),
     "zero": ("millpond", "zero"),
     "precision": ("millpond", "precision"),
+    "quantize": ("millpond", "quantize"),
     "checkpoint_every": ("millpond", "checkpointEvery"),
     "samples": ("millpond", "samples"),
     "reference": ("millpond", "reference"),
