@@ -28,7 +28,7 @@ from millpond_platform.contracts.job import (
 )
 from millpond_platform.contracts.quote import Identity, Quote, Usage
 from millpond_platform.contracts.submission import Submission
-from millpond_platform.errors import ConflictError, DataError, RequestError, ServiceError
+from millpond_platform.errors import ConflictError, DataError, ServiceError
 from millpond_platform.runs.result import Result
 
 __all__ = ["Client", "Job"]
@@ -51,6 +51,7 @@ class Options(TypedDict, total=False):
     retention_days: int
     export_approved: bool
     gpu: str
+    reuse: str
     objective: Objective
     idempotency_key: str
     prompt_column: str
@@ -224,31 +225,19 @@ class Client:
 
     def _submission(self, data: Data, max_usd: float, options: Options) -> Submission:
         settings: dict[str, Any] = dict(options)
+        objective = settings.pop("objective", None) or None
         draft = {
             "maximumSpendUsd": max_usd,
             "maximumWallSeconds": settings.pop("max_seconds", None),
-            "gpuSelection": self._selection(
-                settings.pop("gpu", None), settings.pop("objective", None)
-            ),
+            "gpuSelection": objective and {"mode": "automatic", "objective": objective},
             "trainingFile": self._uploaded(data),
             "validationFile": self._uploaded(settings.pop("held_out", None) or ()) or None,
         }
         draft["exportApproved"] = settings.pop("export_approved", True)
-        for key in ("model", "recipe", "name", "idempotency_key", "retention_days"):
+        for key in ("model", "recipe", "name", "idempotency_key", "retention_days", "gpu", "reuse"):
             draft[to_camel(key)] = settings.pop(key, None)
         draft["settings"] = {to_camel(key): value for key, value in settings.items()}
         return self._connection.post(Submission, "/v1/millpond/submissions", json=draft)
-
-    def _selection(self, gpu: str | None, objective: str | None) -> dict[str, Any] | None:
-        if gpu is None:
-            return {"mode": "automatic", "objective": objective} if objective else None
-        offerings = {one.availability_id: one for one in self.gpus().offerings}
-        if not (chosen := offerings.get(gpu)):
-            message = f"There is no offering {gpu!r}. Choose from: {', '.join(offerings)}."
-            raise RequestError("no_matching_offering", message, "gpu")
-        # ponder-sdk refuses any record that holds a count, so only a 2 is sent.
-        count = {"gpuCount": 2} if chosen.gpu_count == 2 else {}
-        return {"mode": "manual", "availabilityId": gpu, "gpuType": chosen.gpu_type} | count
 
     def _uploaded(self, data: Data) -> list[str]:
         files = [data] if isinstance(data, str | PathLike | File) else data

@@ -35,6 +35,10 @@ class FolderError(InputError):
     code = "invalid_run_folder"
 
 
+class ClusterError(InputError):
+    code = "invalid_cluster"
+
+
 class CapacityError(InputError):
     code = "insufficient_capacity"
 

@@ -17,6 +17,10 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from millpond_platform.errors import InputError
 
 
+def _absolute(path: Path) -> Path:
+    return path.expanduser().resolve()
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="MILLPOND_", env_ignore_empty=True)
 
@@ -25,6 +29,9 @@ class Settings(BaseSettings):
     max_data_bytes: PositiveInt = 4 << 30
     hourly_usd: Annotated[float, Field(ge=0, le=100_000)] = 0
     download_bytes_a_second: NonNegativeInt = 50_000_000
+    cluster: Annotated[Path, AfterValidator(_absolute)] | None = None
+    stock_out_seconds: PositiveFloat = 300
+    image_digest: Annotated[str, Field(pattern="^sha256:[a-f0-9]{64}$")] | None = None
 
     def cache(self, kind: str) -> Path:
         return self.home.expanduser() / "cache" / kind
@@ -41,10 +48,6 @@ def _by_name(value: Any) -> Any:
     entries = value.split(",") if isinstance(value, str) else value
     pairs = (entry.strip().rpartition("=")[::2] for entry in entries if entry.strip())
     return {name or Path(folder).name: folder for name, folder in pairs}
-
-
-def _absolute(path: Path) -> Path:
-    return path.expanduser().resolve()
 
 
 class ServiceSettings(Settings):

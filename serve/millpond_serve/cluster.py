@@ -10,20 +10,19 @@ from ray.job_submission import JobSubmissionClient
 from ray.util.state import list_actors, list_placement_groups
 
 from millpond_platform.jobs.lifecycle import Observation, RayJob
-from millpond_platform.pricing.offerings import Stock, local_stock
-from millpond_platform.runs.execution import Hardware
+from millpond_platform.pricing.offerings import Stock
 from millpond_platform.settings import ServiceSettings
 from millpond_platform.store.tables import JobRow
+from millpond_serve.claims import Claims
+from millpond_train.fleet import Fleet
 
 SECONDS_TO_END = 40  # the driver gives a step 30 to end and be saved
 JOB_KEY = "millpondJobId"
-_SECONDS_TO_PROBE = 300
 _Filters = list[tuple[str, str, str | bool | int | float]]
 
 
 class RayCluster:
     def __init__(self, settings: ServiceSettings, environment: Mapping[str, str]) -> None:
-        self._settings = settings
         self._environment = {
             **environment,
             "MILLPOND_WORKER_WAIT_SECONDS": str(settings.worker_wait_seconds),
@@ -32,13 +31,11 @@ class RayCluster:
         # By address: left to look for itself, the client may find another Ray on this machine.
         self._jobs = JobSubmissionClient(ray.get_runtime_context().gcs_address)
         self._session = ray.get_runtime_context().get_session_name()
-        self._hardware: dict[str, Hardware] = {}
+        self._fleet = Fleet(settings)
+        self.claims = Claims()
 
     def stock(self) -> Stock:
-        nodes = [node for node in ray.nodes() if node["Alive"]]
-        gpus = [int(node["Resources"].get("GPU", 0)) for node in nodes]
-        best = max(nodes, key=lambda node: [node["Resources"].get(k, 0) for k in ("GPU", "CPU")])
-        return local_stock(self._hardware_of(best["NodeID"]), gpus, self._settings.hourly_usd)
+        return self._fleet.stock()
 
     def observe(self, attempt_id: str | None) -> Observation:
         seen = Observation(self._session)
@@ -78,21 +75,3 @@ class RayCluster:
             list_actors(address, actors, raise_on_missing_output=False)
             or list_placement_groups(address, groups, raise_on_missing_output=False)
         )
-
-    def _hardware_of(self, node: str) -> Hardware:
-        if node not in self._hardware:
-            # It takes no GPU, since jobs may hold them all, and yet must see them.
-            task = ray.remote(
-                num_cpus=0,
-                max_calls=1,
-                label_selector={"ray.io/node-id": node},
-                runtime_env={"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}},
-            )(_probe)
-            self._hardware[node] = ray.get(task.remote(), timeout=_SECONDS_TO_PROBE)
-        return self._hardware[node]
-
-
-def _probe() -> Hardware:
-    from millpond_train.hardware import probe  # torch stays out of the reconciler
-
-    return probe()

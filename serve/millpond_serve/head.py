@@ -1,5 +1,6 @@
 """The Ray head that `millpond serve` starts for itself: on loopback, and gone afterwards."""
 
+import json
 import os
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from millpond_platform.errors import ServiceError
+from millpond_platform.pricing.cluster_file import read_cluster_file
 from millpond_train import local
 
 _SECONDS_TO_START = 120
@@ -32,11 +34,15 @@ class Head:
 
 
 @contextmanager
-def private_head(token_file: Path) -> Iterator[Head]:
+def private_head(token_file: Path, simulated: Path | None = None) -> Iterator[Head]:
     """Ray must not have been imported yet: it reads its settings only then."""
     for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
         os.environ.pop(name, None)
     os.environ.update(local.closed_environment())
+    if simulated:
+        from millpond_train.autoscaler_internals import validate_as_ray_does
+
+        validate_as_ray_does(read_cluster_file(simulated), simulated)
     token_file.touch(0o600)
     token_file.write_text(os.environ["RAY_AUTH_TOKEN"])
     ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
@@ -50,6 +56,9 @@ def private_head(token_file: Path) -> Iterator[Head]:
         environment = local.FEWER_CHORES | _SERVICE_CHORES | dict(os.environ)
         environment |= local.make_quiet_home(Path(folder))
         environment |= {"HF_HOME": str(constants.HF_HOME), "PYTHONUNBUFFERED": "1"}
+        if simulated:
+            flags, variables = _simulating(simulated, Path(folder), ports["port"])
+            command, environment = command + flags, environment | variables
         log = Path(folder, "start.log")
         with log.open("wb") as output:
             process = subprocess.Popen(
@@ -71,6 +80,23 @@ def private_head(token_file: Path) -> Iterator[Head]:
             list_processes()
             token_file.unlink(missing_ok=True)
     process.wait()
+
+
+def _simulating(path: Path, folder: Path, port: int) -> tuple[list[str], dict[str, str]]:
+    """What makes the head autoscale over local nodes, and train nothing itself."""
+    from millpond_train.autoscaler_internals import local_head_environment
+
+    document = read_cluster_file(path).document
+    document["provider"]["gcs_address"] = f"127.0.0.1:{port}"
+    for entry in document["available_node_types"].values():
+        entry.setdefault("resources", {})["object_store_memory"] = local.OBJECT_STORE_BYTES
+    (config := folder / "autoscaler.yaml").write_text(json.dumps(document))
+    return ["--num-cpus=0", "--num-gpus=0", f"--autoscaling-config={config}"], {
+        **local_head_environment(),
+        "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "MILLPOND_CLUSTER": str(path),  # for `millpond train` under `ray job submit`
+    }
 
 
 def free_ports(count: int) -> list[int]:

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import httpx
 from filelock import FileLock, Timeout
+from huggingface_hub import get_token
 
-from millpond_platform.errors import InputError, ServiceError
+from millpond_platform.errors import ClusterError, InputError, ServiceError
 from millpond_platform.jobs.service import Service
 from millpond_platform.observer import Observer
+from millpond_platform.pricing.cluster_file import read_cluster_file
 from millpond_platform.settings import ServiceSettings
 from millpond_serve.head import Head, private_head
 from millpond_train.process import Signals
@@ -37,6 +39,7 @@ def serve_until_signalled(
 ) -> None:
     settings = service.settings
     _check_can_start(settings, host, port)
+    _check_cluster_file(settings.cluster, ray_address)
     token_file = settings.home / "ray-token"
     url = str(
         httpx.URL(
@@ -47,7 +50,8 @@ def serve_until_signalled(
         stack.enter_context(_only_service(settings.home))
         signals = stack.enter_context(Signals())
         observer.status("Starting Ray" if ray_address is None else "Joining Ray")
-        head = stack.enter_context(private_head(token_file)) if ray_address is None else None
+        own_ray = private_head(token_file, settings.cluster)
+        head = stack.enter_context(own_ray) if ray_address is None else None
         if signals.count:
             return
         observer.status("Starting the service")
@@ -78,7 +82,7 @@ def _deployed(
     from millpond_serve.app import NAME, application
 
     # Our own Ray has a home of its own, and what it runs needs the user's.
-    environment = {"HOME": str(Path.home())} if head else {}
+    environment = {"HOME": str(Path.home())} if head else _hub_token_by_file(settings.home)
     try:
         ray.init(
             head.address if head else ray_address,
@@ -109,6 +113,32 @@ def _deployed(
             if head:
                 _save_running_jobs(head, signals, observer)
         ray.shutdown()
+
+
+def _hub_token_by_file(home: Path) -> dict[str, str]:
+    """A joined Ray lacks our variables, and shows on its dashboard any that it is given."""
+    file = home / "hub-token"
+    file.unlink(missing_ok=True)
+    if not (token := get_token()):
+        return {}
+    file.touch(0o600)
+    file.write_text(token)
+    return {"HF_TOKEN_PATH": str(file)}
+
+
+def _check_cluster_file(path: Path | None, ray_address: str | None) -> None:
+    if path is None:
+        return
+    file = read_cluster_file(path)
+    if ray_address is not None:
+        from millpond_train.autoscaler_internals import validate_as_ray_does
+
+        validate_as_ray_does(file, path)
+    elif not file.is_simulated:
+        raise ClusterError(
+            f"{path} rents machines, so its Ray is started by `ray up {path}`. On the head of that "
+            "cluster, add --ray-address auto. examples/simulated-cluster.yaml needs no cloud."
+        )
 
 
 def _save_running_jobs(head: Head, signals: Signals, observer: Observer) -> None:

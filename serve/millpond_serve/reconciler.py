@@ -14,7 +14,8 @@ from millpond_platform.jobs.service import Service
 from millpond_platform.store.journal import StaleJobError
 from millpond_platform.store.lease import Lease, LeaseLostError
 from millpond_platform.store.tables import JobRow
-from millpond_serve.steward import Cluster, Steward
+from millpond_serve.floor import Cluster, Floor
+from millpond_serve.steward import Steward
 
 
 @contextmanager
@@ -35,13 +36,18 @@ class Reconciler:
     ) -> None:
         self._service, self._cluster, self._clock = service, cluster, clock
         self.lease = Lease(service.database)
+        self._waiting_since: dict[str, float] = {}
 
     def tick(self) -> None:
-        with suppress(LeaseLostError):
-            if self.lease.take(self._clock()):
-                self._reconcile_all()
+        waited_since, self._waiting_since = self._waiting_since, {}
+        try:
+            with suppress(LeaseLostError):
+                if self.lease.take(self._clock()):
+                    self._reconcile_all(waited_since)
+        finally:  # a claim that nobody looks after would keep a node up
+            self._cluster.claims.keep_only(self._waiting_since)
 
-    def _reconcile_all(self) -> None:
+    def _reconcile_all(self, waited_since: dict[str, float]) -> None:
         stock = self._cluster.stock()
         self.lease.publish(stock.model_dump(mode="json"))
         with self._service.database.reading() as session:
@@ -49,17 +55,15 @@ class Reconciler:
             jobs = list(session.scalars(query))
             queue = read_queue(session)
         self._renumber(jobs, queue)
-        stranded = {job.id for job in jobs if not stock.find(job.offering_id)}
-        turns = {ticket.id for ticket in queue.startable(stock.gpus, stranded)}
+        floor = Floor(stock, queue, self._cluster.claims, waited_since)
+        self._waiting_since = floor.waiting_since
         for job in jobs:
-            is_waiting = job.state == State.QUEUED and job.troubled_since is None
-            if is_waiting and job.id not in turns | stranded:
+            if job.state == State.QUEUED and not floor.needs_a_look(job):
                 continue
             if not self.lease.take(self._clock()):  # the job before may have taken a while
                 return
             with _keeping_going(job.id):
-                steward = Steward(self._service, self._cluster, self.lease, self._clock, job)
-                steward.advance(stock.find(job.offering_id), has_turn=job.id in turns)
+                Steward(self._service, self._cluster, self.lease, self._clock, floor, job).advance()
         with _keeping_going("retention"):
             retention.sweep(self._service, self.lease, self._clock())
 

@@ -8,14 +8,14 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Protocol
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from millpond_platform.contracts.job import State
 from millpond_platform.errors import FolderError
-from millpond_platform.jobs import ledger, progress
+from millpond_platform.jobs import ledger, progress, reuse, starting
+from millpond_platform.jobs.choices import Choice, Choices
 from millpond_platform.jobs.closing import Documents, close_books
 from millpond_platform.jobs.folders import Harvest, JobFolder
 from millpond_platform.jobs.lifecycle import (
@@ -26,29 +26,19 @@ from millpond_platform.jobs.lifecycle import (
     Observation,
     RayJob,
     Step,
-    allowance,
-    billed_seconds,
+    limit_of,
     next_action,
 )
+from millpond_platform.jobs.queue import ticket_of
 from millpond_platform.jobs.service import Service
-from millpond_platform.pricing.money import dollars
-from millpond_platform.pricing.offerings import Offering, Stock
+from millpond_platform.pricing.offerings import Node, Offering
 from millpond_platform.runs.events import EventReader, Stepped, Timed
 from millpond_platform.store.journal import Journal, StaleJobError, shortened
 from millpond_platform.store.lease import Lease, LeaseLostError
 from millpond_platform.store.tables import AttemptRow, JobDocumentsRow, JobRow
+from millpond_serve.floor import Cluster, Floor
 
 _log = logging.getLogger("ray.serve")
-
-
-class Cluster(Protocol):
-    def stock(self) -> Stock: ...
-
-    def observe(self, attempt_id: str | None) -> Observation: ...
-
-    def submit(self, attempt_id: str, job: JobRow, folder: str, attempt: int) -> None: ...
-
-    def end(self, attempt_id: str) -> None: ...
 
 
 class Steward:
@@ -58,52 +48,72 @@ class Steward:
         cluster: Cluster,
         lease: Lease,
         clock: Callable[[], float],
+        floor: Floor,
         job: JobRow,
     ) -> None:
         self._service, self._cluster, self._lease, self._clock = service, cluster, lease, clock
-        self._job = job
+        self._floor, self._job = floor, job
         self._trouble: str | None = None
         self._is_out_of_patience = False
         self._folder = JobFolder(service, job)
         with service.database.reading() as session:
             self._attempts = self._read_attempts(session)
 
-    def advance(self, offering: Offering | None, *, has_turn: bool) -> None:
+    def advance(self) -> None:
         """One job's trouble holds up no other, and itself only for so long."""
-        self._trouble = None if offering else f"Waiting for the offering {self._job.offering_id}"
-        self._try(offering, has_turn)
+        self._try()
         since, patience = self._job.troubled_since, self._service.settings.worker_wait_seconds
+        if not self._floor.offering_of(self._job) and not self._job.node_id:
+            self._trouble = self._trouble or f"Waiting for the offering {self._job.offering_id}"
         # Only a trouble that is still there counts, however long the service has been down.
         if self._trouble and since is not None and self._clock() - since > patience:
             self._is_out_of_patience = True
-            self._try(offering, has_turn)
+            self._try()
         if (self._trouble is None) != (self._job.troubled_since is None):
             self._note_trouble()
 
-    def _try(self, offering: Offering | None, has_turn: bool) -> None:
+    def _try(self) -> None:
         if State(self._job.state).is_terminal:
             return
         try:
-            self._act(offering, has_turn)
+            self._act()
         except (StaleJobError, LeaseLostError):
             raise
         except Exception:
             self._log_trouble()
 
-    def _act(self, offering: Offering | None, has_turn: bool) -> None:
+    def _act(self) -> None:
         """Goes as far as it can without waiting for Ray."""
+        floor, has_turn = self._floor, self._job.id in self._floor.turns
         while True:
-            seen = replace(
+            seen, offering, fallback = (
                 self._observe(),
+                floor.offering_of(self._job),
+                self._fallback(),
+            )
+            seen = replace(
+                seen,
                 has_turn=has_turn,
                 has_offering=offering is not None,
                 is_out_of_patience=self._is_out_of_patience,
+                has_lost_node=floor.has_lost_node(self._job),
+                can_fall_back=fallback is not None,
+                overdue_after=self._wait_limit if self._has_run_out_of_wait() else None,
             )
             match next_action(self._job, self._attempts, seen, self._clock()):
                 case Step.ADMIT if offering:
-                    self._admit(offering)
+                    with self._changing() as journal:
+                        starting.admit(journal, offering)
+                    floor.occupancy.take(ticket_of(self._job))
+                case Step.FALL_BACK if fallback:
+                    with self._changing() as journal:
+                        starting.fall_back(journal, fallback)
+                    has_turn = False  # that was for other nodes
                 case Step.LAUNCH if offering:
-                    self._launch(offering, seen.ray_session)
+                    if node := floor.find_node(self._job, offering, self._clock()):
+                        self._launch(offering, node, seen.ray_session)
+                    elif not self._has_run_out_of_wait():
+                        return self._show_waiting(offering)
                 case CloseAttempt() as closing:
                     self._close(closing, seen)
                 case Step.SUBMIT:
@@ -114,6 +124,7 @@ class Steward:
                 case Step.END_RAY_JOB:
                     return self._cluster.end(self._attempt_id)
                 case Finish() as finish:
+                    floor.waiting_since.pop(self._job.id, None)
                     return self._finish(finish, offering)
                 case _:
                     return None
@@ -158,51 +169,59 @@ class Steward:
             # What the trainer reports counts too, for the time when nobody was looking.
             alive_at = [one.ended_at or 0 for one in events if isinstance(one, Stepped | Timed)]
             held_until = min(max(alive_at, default=0), journal.now)
-            if seen.ray_job is not RayJob.UNKNOWN:
-                attempt.was_seen = True
+            attempt.was_seen |= seen.ray_job is not RayJob.UNKNOWN
+            if seen.ray_job is not RayJob.UNKNOWN and not self._floor.has_lost_node(journal.job):
                 held_until = seen.ended_at if seen.is_clean and seen.ended_at else journal.now
             attempt.heartbeat_at = max(attempt.heartbeat_at, held_until)
-            ledger.bill(journal.job, billed_seconds(self._attempts))
+            ledger.bill(journal.job, self._attempts)
         return seen
 
-    def _admit(self, offering: Offering) -> None:
-        with self._changing() as journal:
-            journal.job.admitted_at = journal.now
-            hardware = f"{offering.gpu_count} x {offering.gpu_type}"
-            rate = dollars(journal.job.hourly_rate)
-            journal.move(
-                State.ADMITTING, "Admitted", f"Admitted to {hardware} at ${rate:g} an hour."
-            )
-            journal.event(
-                "gpu_allocation_state",
-                offering.model_dump(include={"provider", "gpu_type", "gpu_count"})
-                | {"availabilityId": offering.id, "hourlyCostUsd": rate},
-            )
+    def _has_run_out_of_wait(self) -> bool:
+        now = self._clock()
+        return now - self._floor.waiting_since.get(self._job.id, now) > self._wait_limit
 
-    def _launch(self, offering: Offering, ray_session: str) -> None:
-        number, documents = len(self._attempts) + 1, self._documents()
-        allowed = allowance(self._job)
-        started_at = self._clock()
-        deadline = started_at + allowed.seconds - billed_seconds(self._attempts)
-        cap = documents.forecast.cap(deadline, allowed.failure())
+    @property
+    def _wait_limit(self) -> float:
+        return min(self._job.wall_seconds, self._service.settings.worker_wait_seconds)
+
+    def _fallback(self) -> Choice | None:
+        if not self._floor.is_short(self._job):
+            return None
+        with self._service.database.reading() as session:
+            stored = select(JobDocumentsRow.choices).filter_by(job_id=self._job.id)
+            choices = Choices.model_validate(session.scalar(stored) or {})
+        return choices.fallback(self._job, self._attempts, self._floor.occupancy, self._clock())
+
+    def _show_waiting(self, offering: Offering) -> None:
+        phase = starting.waiting_phase(offering, is_out_of_stock=self._floor.is_short(self._job))
+        if self._job.phase != phase:
+            with self._changing() as journal:
+                starting.wait_for_node(journal, offering, phase, self._wait_limit)
+
+    def _launch(self, offering: Offering, node: Node, ray_session: str) -> None:
+        job, documents, now = self._job, self._documents(), self._clock()
+        limit, asked_at = limit_of(job, self._attempts, now), self._floor.asked_at(job, now)
+        boot = now - node.launched_at if node.launched_at >= asked_at else 0
+        # A slow boot may not use up the cap: the operator pays for the rest of it.
+        boot = max(0, min(boot, limit.seconds - job.least_seconds))
+        attempt = AttemptRow(
+            job_id=job.id,
+            number=len(self._attempts) + 1,
+            ray_session=ray_session,
+            started_at=now - boot,
+            heartbeat_at=now,
+            boot_seconds=boot,
+            hourly_rate=job.hourly_rate,
+            worker=reuse.published(job, documents.planned.plan, offering, node),
+        )
+        cap = documents.forecast.cap(attempt.started_at + limit.seconds, limit.failure)
         with self._changing():  # only while the lease and the job are still ours
             pass
-        self._folder.begin_attempt(documents.planned, offering, number, cap)
+        self._folder.begin_attempt(documents.planned, offering, node, self._attempts, cap)
         with self._changing() as journal:
-            attempt = AttemptRow(
-                job_id=self._job.id,
-                number=number,
-                ray_session=ray_session,
-                started_at=started_at,
-                heartbeat_at=started_at,
-            )
-            journal.session.add(attempt)
+            starting.begin(journal, attempt, offering)
             self._attempts.append(attempt)
-            message = f"Attempt {number} is the Ray job {self._attempt_id}."
-            if journal.job.state in (State.ADMITTING, State.RUNNING):
-                journal.move(State.PROVISIONING, "Starting the workers", message)
-            else:
-                journal.log(message)
+        self._floor.settle(self._job)
 
     def _close(self, closing: CloseAttempt, seen: Observation) -> None:
         if seen.ray_job is RayJob.UNKNOWN and seen.is_readable:  # it may live on, on another Ray
@@ -211,11 +230,12 @@ class Steward:
             attempt, failure = self._attempts[-1], closing.failure
             attempt.outcome = failure.code if failure else SUCCEEDED
             attempt.message = shortened(failure.message) if failure else None
-            attempt.is_clean = closing.is_clean
+            attempt.is_clean, journal.job.node_id = closing.is_clean, None
             if failure and journal.job.state != State.CANCELLING:
                 data = {"attempt": attempt.number, "code": failure.code}
                 message = f"Attempt {attempt.number} ended early. {failure.message}"
                 journal.tell("attempt_ended", message, data, "warning")
+        self._floor.occupancy.take(ticket_of(self._job))
 
     def _finish(self, finish: Finish, offering: Offering | None) -> None:
         documents, job = self._documents(), self._job

@@ -71,7 +71,7 @@ def test_each_field_that_cannot_be_honoured_is_refused_by_name(pond, tiny):
             "job.executionMode",
         ),
         ({"job.resumeFrom": ref("adapter")}, 422, "unsupported_feature", "job.resumeFrom"),
-        ({"physicalPlacement": PLACEMENT}, 422, "unsupported_feature", "physicalPlacement"),
+        ({"physicalPlacement": PLACEMENT}, 404, "job_not_found", "physicalPlacement.sourceJobId"),
         (capability("teleport"), 422, "unsupported_capability", "requestedCapabilities.1"),
         (
             capability("managed_training.sft", version="2"),

@@ -1,5 +1,6 @@
 """`millpond serve`, run as an operator runs it."""
 
+import json
 import os
 import re
 import shutil
@@ -11,7 +12,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from support.cluster import BIN, is_alive, kill_tree, wait_until
+from support.cluster import BIN, Head, is_alive, kill_tree, wait_until
 from support.runs import free_port
 
 COMMIT = "c" * 40
@@ -75,7 +76,26 @@ class Serving:
         ]
         return Path(head.cwd())
 
+    @property
+    def dashboard(self):
+        return re.search(r"dashboard is (\S+);", self.said)[1]
+
     def ask_ray(self, path):
-        dashboard = re.search(r"dashboard is (\S+);", self.said)[1]
         token = {"Authorization": f"Bearer {(self.home / 'ray-token').read_text()}"}
-        return httpx.get(dashboard + path, headers=token, timeout=30).raise_for_status().json()
+        return httpx.get(self.dashboard + path, headers=token, timeout=60).raise_for_status().json()
+
+    def listed(self, kind):
+        return self.ask_ray(f"/api/v0/{kind}?limit=10000")["data"]["result"]["result"]
+
+    def leftovers(self):
+        """What Ray still has of any training run."""
+        lasting = ("Serve", "Proxy", "TrainStateActor")
+        actors = [one["class_name"] for one in self.listed("actors") if one["state"] != "DEAD"]
+        groups = [one for one in self.listed("placement_groups") if one["state"] != "REMOVED"]
+        return [name for name in actors if not name.startswith(lasting)] + groups
+
+    def submit_to_ray(self, *arguments, **variables):
+        token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(self.home / "ray-token")}
+        head = Head(None, self.dashboard, os.environ | token, self.process)
+        options = ["--runtime-env-json", json.dumps({"env_vars": variables})]
+        return head.submit(*arguments, options=options).stdout

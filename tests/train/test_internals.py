@@ -20,6 +20,11 @@ from ray.train.v2._internal.execution.controller import TrainController
 assert hasattr(TrainController, "abort")
 assert ours.usable_cores() >= 1 and ours.usable_memory_bytes() > 1 << 28
 
+from millpond_train import autoscaler_internals
+
+assert hasattr(autoscaler_internals.fake.FakeMultiNodeProvider, "_next_hex_node_id")
+assert all(autoscaler_internals.local_head_environment().values())
+
 import deepspeed
 from deepspeed.comm.torch import build_shm_op
 from millpond_train.deepspeed_internals import forbid_compiled_ops

@@ -9,8 +9,10 @@ from typing import Literal
 
 from millpond_platform.errors import CapacityError, WorkersUnavailableError
 from millpond_platform.observer import Observer
+from millpond_platform.pricing.offerings import UNLABELLED, Node, Offering, Stock, local_stock
 from millpond_platform.runs.execution import Hardware
 from millpond_platform.runs.folder import Placement
+from millpond_platform.settings import Settings
 from millpond_train import local
 
 _SET_BY_RAY_JOBS = "RAY_JOB_CONFIG_JSON_ENV_VAR"
@@ -43,6 +45,8 @@ class Cluster:
     hardware: Hardware
     placement: Placement
     ray: PrivateRay | SharedRay
+    workers: int
+    offering: Offering | None = None
 
     @property
     def is_private(self) -> bool:
@@ -50,17 +54,27 @@ class Cluster:
 
 
 @contextmanager
-def find_cluster(workers: int, wait_seconds: float, observer: Observer) -> Iterator[Cluster]:
+def find_cluster(
+    workers: int, gpu: str | None, settings: Settings, observer: Observer
+) -> Iterator[Cluster]:
     """Starts nothing yet. Ray must not have been imported: it reads its settings only then."""
-    if _SET_BY_RAY_JOBS in os.environ:
+    wait_seconds = settings.worker_wait_seconds
+    if is_submitted():
         with joined(wait_seconds):
-            yield _submitted_to(workers, wait_seconds, observer)
+            if gpu or settings.cluster:
+                yield _offered(workers, gpu, settings)
+            else:
+                yield _submitted_to(workers, wait_seconds, observer)
         return
     _set_train_timeouts(wait_seconds)
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(local.closed_environment())
     os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"
-    yield _this_machine(workers)
+    yield _this_machine(workers, gpu, settings)
+
+
+def is_submitted() -> bool:
+    return _SET_BY_RAY_JOBS in os.environ
 
 
 @contextmanager
@@ -82,22 +96,49 @@ def _set_train_timeouts(wait_seconds: float) -> None:
     os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(wait_seconds * 2)
 
 
-def workers_unavailable(workers: int, resource: str, seconds: float) -> WorkersUnavailableError:
+def workers_unavailable(
+    workers: int, placement: Placement, seconds: float
+) -> WorkersUnavailableError:
+    wanted = f"{workers} free {placement.resource}"
+    if placement.offering:
+        wanted = f"a node of {placement.offering}"
     return WorkersUnavailableError(
-        f"The cluster did not give {workers} free {resource} within {seconds:g} seconds. Try again "
-        "when it is less busy, or raise MILLPOND_WORKER_WAIT_SECONDS."
+        f"The cluster did not give {wanted} within {seconds:g} seconds. Try again when it is less "
+        "busy, or raise MILLPOND_WORKER_WAIT_SECONDS."
     )
 
 
-def _this_machine(workers: int) -> Cluster:
+def _this_machine(workers: int, gpu: str | None, settings: Settings) -> Cluster:
     import torch
 
     from millpond_train.hardware import probe_apart
 
     hardware = probe_apart()
     gpus = torch.cuda.device_count() if hardware.device == "cuda" else 0
+    if gpu:
+        node = Node(id="", instance_id="", image_digest="", pool=UNLABELLED, gpus=gpus)
+        stock = local_stock(hardware, [node], settings.hourly_usd)
+        offering = _chosen(stock, gpu, workers, " A cluster's are reached by `ray job submit`.")
+        workers = offering.gpu_count
     placement = _placement("This machine", workers, gpus, hardware.cores)
-    return Cluster(hardware, placement, PrivateRay(hardware.cores))
+    return Cluster(hardware, placement, PrivateRay(hardware.cores), workers)
+
+
+def _offered(workers: int, gpu: str | None, settings: Settings) -> Cluster:
+    from millpond_train.fleet import Fleet
+
+    offering = _chosen(Fleet(settings).stock(), gpu, workers)
+    return Cluster(offering.hardware, offering.placement, SharedRay(), offering.gpu_count, offering)
+
+
+def _chosen(stock: Stock, gpu: str | None, workers: int, hint: str = "") -> Offering:
+    offering = stock.find(gpu or "")
+    if offering and offering.gpu_count >= workers:
+        return offering
+    fault = f"There is no offering {gpu!r}" if gpu else "This cluster's GPUs scale from zero"
+    if offering:
+        fault = f"{gpu} has one GPU, and --workers 2 needs two"
+    raise CapacityError(f"{fault}. Give --gpu one of: {stock.listing()}.{hint}")
 
 
 def _submitted_to(workers: int, wait_seconds: float, observer: Observer) -> Cluster:
@@ -105,16 +146,18 @@ def _submitted_to(workers: int, wait_seconds: float, observer: Observer) -> Clus
 
     from millpond_train.hardware import probe
 
-    totals = ray.cluster_resources()
-    placement = _placement("The cluster", workers, totals.get("GPU", 0), totals.get("CPU", 0))
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    gpus = max(node.get("GPU", 0) for node in nodes)  # two workers share a node
+    where = "The cluster's largest node" if gpus and len(nodes) > 1 else "The cluster"
+    placement = _placement(where, workers, gpus, sum(node.get("CPU", 0) for node in nodes))
     on_gpu = placement.resource == "GPU"
     task = ray.remote(num_cpus=int(not on_gpu), num_gpus=int(on_gpu), max_calls=1)(probe).remote()
     patience = min(wait_seconds, _SECONDS_BEFORE_SAYING_SO)
     if not ray.wait([task], timeout=patience)[0]:
         observer.note(f"Waiting up to {wait_seconds:g} seconds for a free {placement.resource}.")
         if not ray.wait([task], timeout=wait_seconds - patience)[0]:
-            raise workers_unavailable(1, placement.resource, wait_seconds)
-    return Cluster(ray.get(task), placement, SharedRay())
+            raise workers_unavailable(1, placement, wait_seconds)
+    return Cluster(ray.get(task), placement, SharedRay(), workers)
 
 
 def _placement(where: str, workers: int, gpus: float, cpus: float) -> Placement:

@@ -1,11 +1,14 @@
 """Runs one attempt on Ray Train, and watches over it until it has ended one way or another."""
 
+import os
 import posixpath
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from typing import Any
 
+from huggingface_hub import get_token
 from ray.train.torch import TorchConfig
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.exceptions import WorkerGroupError
@@ -73,13 +76,17 @@ def run_attempt(
 def _trainer(
     folder: RunFolder, attempt: int, run: Run, environment: dict[str, str]
 ) -> AbortableTrainer:
-    storage = folder.storage
+    storage, on_gpu = folder.storage, run.placement.resource == "GPU"
     return AbortableTrainer(
-        worker.train,
+        # In the function and not in its config or variables, which the dashboard shows.
+        _with_hub_token(get_token()),
         train_loop_config={"folder": storage.location, "attempt": attempt},
         torch_config=TorchConfig(backend="nccl" if run.execution.device == "cuda" else "gloo"),
         scaling_config=ScalingConfig(
-            num_workers=run.execution.workers, use_gpu=run.placement.resource == "GPU"
+            num_workers=run.execution.workers,
+            use_gpu=on_gpu,
+            placement_strategy="STRICT_PACK" if on_gpu else "PACK",
+            label_selector=run.placement.labels or None,
         ),
         run_config=RunConfig(
             name=f"millpond-{posixpath.basename(storage.root)[:100]}-{attempt}",
@@ -90,6 +97,17 @@ def _trainer(
             worker_runtime_env={"env_vars": _tuning(run.execution) | environment},
         ),
     )
+
+
+def _with_hub_token(token: str | None) -> Callable[[dict[str, Any]], None]:
+    train = worker.train
+
+    def with_token(config: dict[str, Any]) -> None:
+        if token:
+            os.environ["HF_TOKEN"] = token
+        train(config)
+
+    return with_token
 
 
 def _tuning(execution: Execution) -> dict[str, str]:
@@ -205,6 +223,5 @@ class _Watchdog:
         if self._own_seconds_left() < 0 or (run.cap and run.cap.seconds_to_work() < 0):
             return self.out_of_time()
         if self._placed_at is None and now - self._submitted_at > self._wait_seconds:
-            resource = run.placement.resource
-            return workers_unavailable(run.execution.workers, resource, self._wait_seconds)
+            return workers_unavailable(run.execution.workers, run.placement, self._wait_seconds)
         return None

@@ -7,6 +7,7 @@ from millpond_platform.data.request import DataRequest
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.errors import StorageError
 from millpond_platform.observer import Observer
+from millpond_platform.pricing.offerings import Offering
 from millpond_platform.runs.architecture import read_shape
 from millpond_platform.runs.events import Event
 from millpond_platform.runs.execution import Hardware, choose_execution
@@ -16,7 +17,7 @@ from millpond_platform.runs.prepare import check, make_plan
 from millpond_platform.runs.result import Result
 from millpond_platform.runs.shape import ModelShape
 from millpond_platform.settings import Settings
-from millpond_train.cluster import Cluster, find_cluster
+from millpond_train.cluster import Cluster, find_cluster, is_submitted
 
 
 class Sizing(NamedTuple):
@@ -28,6 +29,7 @@ class Sizing(NamedTuple):
     shape: ModelShape
     hardware: Hardware
     must_download: bool
+    offering: Offering | None
 
 
 class Audience(Protocol):
@@ -45,6 +47,7 @@ def train(
     recipe: SftRecipe,
     data: DataRequest,
     folder: RunFolder,
+    gpu: str | None,
     settings: Settings,
     observer: Observer,
     audience: Audience,
@@ -52,7 +55,8 @@ def train(
     checked = check(recipe, data, settings, observer)
     prepared = make_plan(checked, skip_bad_rows=data.skip_bad_rows, observer=observer)
     wishes, limits = recipe.millpond, recipe.resource_limits
-    with find_cluster(wishes.workers, settings.worker_wait_seconds, observer) as cluster:
+    with find_cluster(wishes.workers, gpu, settings, observer) as cluster:
+        wishes = wishes.model_copy(update={"workers": cluster.workers})
         execution = choose_execution(
             prepared.plan,
             prepared.train,
@@ -72,7 +76,13 @@ def train(
         model = checked.model
         must_download = bool(model.commit) and not model.has_weights()
         sizing = Sizing(
-            run, prepared.train, prepared.held_out, checked.shape, cluster.hardware, must_download
+            run,
+            prepared.train,
+            prepared.held_out,
+            checked.shape,
+            cluster.hardware,
+            must_download,
+            cluster.offering,
         )
         run = run.model_copy(update={"cap": audience.foresee(sizing, is_resumed=False)})
         # Under a cap the worker fetches them, where the watchdog can end a slow download.
@@ -87,6 +97,7 @@ def train(
 def resume(
     folder: RunFolder,
     workers: int | None,
+    gpu: str | None,
     settings: Settings,
     observer: Observer,
     audience: Audience,
@@ -98,8 +109,10 @@ def resume(
             observer.note("This run has already finished.")
             return result
         folder.verify(run.plan)
-        wishes = run.settings.model_copy(update={"workers": workers or run.execution.workers})
-        with find_cluster(wishes.workers, settings.worker_wait_seconds, observer) as cluster:
+        workers = workers or (1 if gpu else run.execution.workers)
+        gpu = gpu or (run.placement.offering if is_submitted() else None)
+        with find_cluster(workers, gpu, settings, observer) as cluster:
+            wishes = run.settings.model_copy(update={"workers": cluster.workers})
             pin, execution, hardware = run.plan.base_model, run.execution, cluster.hardware
             if cluster.is_private and not audience.is_capped:
                 find_pinned(pin)
@@ -111,7 +124,9 @@ def resume(
                 )
             changes = {"settings": wishes, "execution": execution, "placement": cluster.placement}
             run, held_out = run.model_copy(update=changes), folder.held_out_tokens(run.plan)
-            sizing = Sizing(run, tokens, held_out, shape, hardware, not model.has_weights())
+            sizing = Sizing(
+                run, tokens, held_out, shape, hardware, not model.has_weights(), cluster.offering
+            )
             run = run.model_copy(update={"cap": audience.foresee(sizing, is_resumed=True)})
             return _attempt(folder, run, cluster, settings, audience)
 

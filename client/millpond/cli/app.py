@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from millpond.cli import money, operator, remote
-from millpond.cli.flags import DataFlags, HourlyUsd, Json, MaxSeconds, MaxUsd, with_data_flags
+from millpond.cli.flags import DataFlags, Gpu, HourlyUsd, Json, MaxSeconds, MaxUsd, with_data_flags
 from millpond.cli.terminal import INTERRUPTED, REFUSED, Terminal
 from millpond_platform.errors import InputError, MillpondError
 
@@ -66,6 +66,7 @@ def train(
     context: typer.Context,
     flags: DataFlags,
     out: Annotated[str, typer.Option(metavar="DIR", help="The run folder: a new path or bucket.")],
+    gpu: Gpu = None,
     max_usd: MaxUsd = None,
     max_seconds: MaxSeconds = None,
     hourly_usd: HourlyUsd = None,
@@ -79,7 +80,7 @@ def train(
     terminal: Terminal = context.obj
     recipe = flags.recipe(terminal)
     data, settings = flags.data_request(recipe), read_settings(hourly_usd=hourly_usd)
-    budget = context.with_resource(LocalBudget(terminal, settings, max_usd, max_seconds))
+    budget = context.with_resource(LocalBudget(terminal, settings, max_usd, max_seconds, gpu))
     folder = RunFolder(out)
     folder.check_is_free()
     terminal.status("Reading the model's tokenizer")
@@ -88,7 +89,7 @@ def train(
     from millpond_train import launch
 
     view = RunView(terminal, folder, budget)
-    return view.finish(launch.train(recipe, data, folder, settings, terminal, view), as_json)
+    return view.finish(launch.train(recipe, data, folder, gpu, settings, terminal, view), as_json)
 
 
 @app.command()
@@ -98,6 +99,7 @@ def resume(
     workers: Annotated[
         int | None, typer.Option(min=1, max=2, help="[default: as many as before]")
     ] = None,
+    gpu: Gpu = None,
     max_usd: MaxUsd = None,
     max_seconds: MaxSeconds = None,
     hourly_usd: HourlyUsd = None,
@@ -112,9 +114,9 @@ def resume(
 
     terminal: Terminal = context.obj
     run_folder, settings = RunFolder(folder), read_settings(hourly_usd=hourly_usd)
-    budget = context.with_resource(LocalBudget(terminal, settings, max_usd, max_seconds))
+    budget = context.with_resource(LocalBudget(terminal, settings, max_usd, max_seconds, gpu))
     view = RunView(terminal, run_folder, budget)
-    return view.finish(launch.resume(run_folder, workers, settings, terminal, view), as_json)
+    return view.finish(launch.resume(run_folder, workers, gpu, settings, terminal, view), as_json)
 
 
 def run(arguments: list[str]) -> int:

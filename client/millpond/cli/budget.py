@@ -20,6 +20,7 @@ from millpond_train.process import exit_at
 if TYPE_CHECKING:
     from millpond_train.launch import Sizing
 
+_NO_PRICE = "--max-usd needs --hourly-usd: what one GPU here costs for an hour."
 _LONGEST_SECONDS = 10**9
 _SECONDS_TO_REACH_AN_ESTIMATE = 20  # a shorter cap is left to be refused, with the reason
 _SECONDS_TO_LEAVE = 1
@@ -29,11 +30,17 @@ class LocalBudget:
     """Caps count from the start of the command, since a rented machine bills for all of it."""
 
     def __init__(
-        self, terminal: Terminal, settings: Settings, max_usd: float | None, max_seconds: int | None
+        self,
+        terminal: Terminal,
+        settings: Settings,
+        max_usd: float | None,
+        max_seconds: int | None,
+        gpu: str | None,
     ) -> None:
         require_amount("--max-usd", max_usd)
-        if max_usd is not None and "hourly_usd" not in settings.model_fields_set:
-            raise InputError("--max-usd needs --hourly-usd: what one GPU here costs for an hour.")
+        self._lacks_price = max_usd is not None and "hourly_usd" not in settings.model_fields_set
+        if self._lacks_price and not gpu and not settings.cluster:
+            raise InputError(_NO_PRICE)
         self._terminal, self._settings = terminal, settings
         self._spend_cap = None if max_usd is None else microdollars(max_usd)
         self._seconds = min(max_seconds or math.inf, _LONGEST_SECONDS)
@@ -65,9 +72,15 @@ class LocalBudget:
             run.plan, sizing.train, sizing.held_out, sizing.shape, run.execution, run.settings
         )
         download_rate = settings.download_bytes_a_second if sizing.must_download else None
-        foreseen = forecast(work, sizing.hardware.rates, [], download_rate)
+        offering = sizing.offering
+        boot = offering.boot_seconds if offering else 0
+        foreseen = forecast(work, sizing.hardware.rates, [], download_rate, boot)
         gpus = run.execution.workers if run.placement.resource == "GPU" else 1
         rate = microdollars(settings.hourly_usd) * gpus
+        if offering and offering.pool:
+            rate = offering.hourly_rate
+        elif self._lacks_price:
+            raise InputError(_NO_PRICE)
         if (total := foreseen.total) and not is_resumed:
             span = f"{duration(total.low)} to {duration(total.high)}"
             price = f", {usd(dollars(cost(rate, total.expected)))}" if rate else ""

@@ -24,6 +24,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on s
 
 MaxUsd = Annotated[float | None, typer.Option(min=0, help="The most that the run may cost.")]
 MaxSeconds = Annotated[int | None, typer.Option(min=1, help="The longest that it may take.")]
+Gpu = Annotated[
+    str | None, typer.Option(metavar="AVAILABILITY_ID", help="An offering from `millpond gpus`.")
+]
 HourlyUsd = Annotated[
     float | None, typer.Option(help="The price of one GPU, or of the CPU. [default: 0]")
 ]

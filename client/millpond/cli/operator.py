@@ -1,6 +1,7 @@
 """The operator's commands. They work on the database itself, and need no key."""
 
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -43,6 +44,9 @@ def serve(
     ray_address: Annotated[
         str | None, typer.Option(envvar="RAY_ADDRESS", help="Join this cluster, and start no Ray.")
     ] = None,
+    cluster: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A Ray autoscaler file, with the offerings.")
+    ] = None,
     as_json: Json = False,
 ) -> int:
     """Run the service, until SIGINT or SIGTERM."""
@@ -52,7 +56,8 @@ def serve(
     from millpond_serve.launch import Listening, serve_until_signalled
 
     terminal: Terminal = context.obj
-    service = Service(read_service_settings(hourly_usd=hourly_usd, local_models=local_model))
+    given = {"hourly_usd": hourly_usd, "local_models": local_model, "cluster": cluster}
+    service = Service(read_service_settings(**given))
 
     def announce(listening: Listening) -> None:
         terminal.clear()

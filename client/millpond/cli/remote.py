@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from millpond.cli.flags import DataFlags, Json, MaxSeconds, require_amount, with_data_flags
+from millpond.cli.flags import DataFlags, Gpu, Json, MaxSeconds, require_amount, with_data_flags
 from millpond.cli.terminal import FAILED, Terminal, literal
 
 if TYPE_CHECKING:
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
-Gpu = Annotated[
-    str | None, typer.Option(metavar="AVAILABILITY_ID", help="An offering from `millpond gpus`.")
+Reuse = Annotated[
+    str | None, typer.Option(metavar="JOB", help="Run on that job's worker, or not at all.")
 ]
 Objective = Annotated[
     str | None, typer.Option(metavar="fast|balanced|economical", help="[default: balanced]")
@@ -52,6 +52,7 @@ def estimate(
     flags: DataFlags,
     gpu: Gpu = None,
     objective: Objective = None,
+    reuse: Reuse = None,
     as_json: Json = False,
 ) -> int:
     """Say what a job would cost on a service, and how long it would take. Spends nothing."""
@@ -59,7 +60,7 @@ def estimate(
 
     terminal, client = _connect(context)
     arguments = _uploaded(client, terminal, flags)
-    arguments |= {"gpu": gpu, "objective": objective}
+    arguments |= {"gpu": gpu, "objective": objective, "reuse": reuse}
     quote = client.quote(**arguments)
     for note in quote.notes:
         terminal.note(note)
@@ -83,6 +84,7 @@ def submit(
     name: Annotated[str | None, typer.Option(help="[default: the file's name]")] = None,
     gpu: Gpu = None,
     objective: Objective = None,
+    reuse: Reuse = None,
     wait: Annotated[bool, typer.Option("--wait", help="Show its progress to the end.")] = False,
     as_json: Json = False,
 ) -> int:
@@ -93,7 +95,7 @@ def submit(
     terminal, client = _connect(context)
     arguments = _uploaded(client, terminal, flags)
     arguments |= {"max_seconds": max_seconds, "name": name, "gpu": gpu, "objective": objective}
-    arguments |= {"max_usd": max_usd, "retention_days": retention_days}
+    arguments |= {"max_usd": max_usd, "retention_days": retention_days, "reuse": reuse}
     quote = client.quote(**arguments)
     terminal.note(estimate_view.summary(quote.estimate))
     job = client.submit(**arguments)
@@ -201,11 +203,13 @@ def gpus(context: typer.Context, as_json: Json = False) -> int:
         terminal.print_json(catalog.model_dump())
         return 0
     terminal.print_table(
-        ["Offering", "Hardware", "Memory", "An hour", "Stock"],
+        ["Offering", "Hardware", "Provider", "Region", "Memory", "An hour", "Stock"],
         (
             [
                 one.availability_id,
                 f"{one.gpu_count} x {one.gpu_type}",
+                one.provider,
+                one.region,
                 f"{one.gpu_memory_gb:g} GB",
                 f"${one.total_hourly_usd:,.2f}",
                 one.stock_status,

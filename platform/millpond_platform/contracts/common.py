@@ -8,6 +8,10 @@ from pydantic.alias_generators import to_camel
 LARGEST_INTEGER = 2**53 - 1
 
 
+# For a field that most documents do not use, so that stored ones keep their bytes and hashes.
+UNLESS_USED = Field(exclude_if=lambda value: not value)
+
+
 class Document(BaseModel):
     """camelCase in JSON and snake_case in Python."""
 

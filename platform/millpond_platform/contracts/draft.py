@@ -25,5 +25,7 @@ class Draft(Wire):
     recipe: Annotated[
         dict[str, Any] | None, Field(description="Any part of a recipe; settings override it.")
     ] = None
+    gpu: Annotated[Id | None, Field(description="An offering's id, in stock or not.")] = None
+    reuse: Annotated[Id | None, Field(description="A job, on whose worker to run.")] = None
     gpu_selection: GpuSelection | None = None
     idempotency_key: Id | None = None

@@ -10,18 +10,18 @@ from sqlalchemy.orm import Session
 from millpond_platform.contracts.job import State
 from millpond_platform.contracts.submission import Submission
 from millpond_platform.errors import ModelError, RequestError, ServiceError
-from millpond_platform.jobs import ledger
-from millpond_platform.jobs.appraisal import Appraiser
+from millpond_platform.jobs import ledger, reuse
+from millpond_platform.jobs.appraisal import Appraiser, allowance_of
 from millpond_platform.jobs.capabilities import supported_job
+from millpond_platform.jobs.choices import Choice, Choices
 from millpond_platform.jobs.idempotency import made_before
 from millpond_platform.jobs.orders import order_for
 from millpond_platform.jobs.placing import eligible_offerings, fitting_offerings
 from millpond_platform.jobs.planning import Order, Planned, plan
 from millpond_platform.jobs.queue import read_queue
 from millpond_platform.jobs.service import Service, read_stock
-from millpond_platform.pricing.caps import Allowance
 from millpond_platform.pricing.money import microdollars
-from millpond_platform.pricing.offerings import Offering
+from millpond_platform.pricing.offerings import Node, Offering
 from millpond_platform.pricing.ranking import Option
 from millpond_platform.store.journal import Journal
 from millpond_platform.store.keys import Caller
@@ -37,6 +37,13 @@ class Vetted:
     order: Order
     planned: Planned
     offerings: list[Offering]  # that it allows, and that fit
+    node: Node | None = None  # that it is pinned to
+
+    def appraiser(self, service: Service, caller: Caller) -> Appraiser:
+        return Appraiser(service, caller, self.planned, self.node)
+
+    def options(self, service: Service, caller: Caller) -> list[Option]:
+        return self.appraiser(service, caller).ranked(self.offerings, self.submission)
 
 
 def submit(service: Service, caller: Caller, submission: Submission) -> JobRow:
@@ -48,9 +55,9 @@ def submit(service: Service, caller: Caller, submission: Submission) -> JobRow:
     if job := earlier():
         return job
     vetted = vet(service, caller.team, submission)
-    option = Appraiser(service, caller, vetted.planned).ranked(vetted.offerings, submission)[0]
+    options = vetted.options(service, caller)
     with suppress(IntegrityError), service.database.writing() as session:  # the key is unique
-        enqueue(service, session, caller, vetted, option, time.time())
+        enqueue(service, session, caller, vetted, options, time.time())
     job = earlier()
     assert job
     return job
@@ -63,14 +70,25 @@ def vet(service: Service, team: str, submission: Submission) -> Vetted:
     with service.database.reading() as session:
         order = order_for(session, service.settings, team, submission, job)
         stock = read_stock(session)
-    offerings = eligible_offerings(stock, submission, order.recipe.millpond.workers)
+        asked = submission.physical_placement
+        node = reuse.verified_node(session, stock, team, asked, time.time()) if asked else None
+    offerings = eligible_offerings(stock, submission, order.recipe.millpond.workers, node)
     planned = plan(service, order)
-    return Vetted(submission, order, planned, fitting_offerings(offerings, planned))
+    if asked:
+        reuse.require_same_model(asked, planned.plan)
+    return Vetted(submission, order, planned, fitting_offerings(offerings, planned), node)
 
 
 def enqueue(
-    service: Service, session: Session, caller: Caller, vetted: Vetted, option: Option, now: float
+    service: Service,
+    session: Session,
+    caller: Caller,
+    vetted: Vetted,
+    options: list[Option],
+    now: float,
 ) -> JobRow:
+    """On the first of the options. The others are for a stock-out."""
+    option = options[0]
     submission, planned, forecast = vetted.submission, vetted.planned, option.forecast
     read_lease(session, lock=True)  # so that retention cannot delete the tokens between two lines
     if not planned.has_tokens_in(service.storage(caller.team)):
@@ -80,19 +98,21 @@ def enqueue(
         raise ModelError(message).at("job.baseModel")
     warning, plan = allowance_of(submission, planned, option).vet(forecast), planned.plan
     job = _new_job(caller, vetted, option, now)
+    choices = Choices(ranked=tuple(map(Choice.of, options)))
+    documents = JobDocumentsRow(
+        job_id=job.id,
+        submission=submission.wire(),
+        planned=planned.model_dump(mode="json"),
+        forecast={},
+        choices=choices.model_dump(mode="json"),
+    )
+    choices.ranked[0].apply(job, documents)
     session.add(job)
     session.flush()
     ledger.require_funds(session, job)
     paths = {*vetted.order.stored_paths(), *planned.stored_paths()}
     session.add_all(InputRow(job_id=job.id, path=path, team=job.team) for path in paths)
-    session.add(
-        JobDocumentsRow(
-            job_id=job.id,
-            submission=submission.wire(),
-            planned=planned.model_dump(mode="json"),
-            forecast=forecast.model_dump(mode="json"),
-        )
-    )
+    session.add(documents)
     job.queue_position = [ticket.id for ticket in read_queue(session).order].index(job.id) + 1
     journal = Journal(session, job, now)
     journal.tell(
@@ -107,7 +127,7 @@ def enqueue(
 
 
 def _new_job(caller: Caller, vetted: Vetted, option: Option, now: float) -> JobRow:
-    submission, forecast, total = vetted.submission, option.forecast, option.forecast.total
+    submission, placement = vetted.submission, vetted.submission.physical_placement
     project = submission.source.model_project
     allowance = allowance_of(submission, vetted.planned, option)
     return JobRow(
@@ -127,21 +147,13 @@ def _new_job(caller: Caller, vetted: Vetted, option: Option, now: float) -> JobR
         steps_planned=option.work.steps,
         spend_cap=microdollars(submission.budget.maximum_spend_usd),
         wall_seconds=allowance.wall_seconds,
-        hourly_rate=allowance.hourly_rate,
-        least_seconds=forecast.least_seconds + forecast.idle_reserve_seconds,
-        expected_seconds=total.expected if total else None,
-        expected_spread=total.high / total.expected if total else 1,
+        pinned_node_id=vetted.node.id if vetted.node else None,
+        deadline_at=reuse.deadline_of(placement) if placement else None,
         retention_days=submission.approval.retention_days,
         is_exportable=submission.approval.export_approved,
         state=State.QUEUED,
         phase="Waiting for resources",
     )
-
-
-def allowance_of(submission: Submission, planned: Planned, option: Option) -> Allowance:
-    budget, limits = submission.budget, planned.recipe.resource_limits
-    seconds = min(budget.maximum_wall_seconds, limits.wall_time_ms / 1000)
-    return Allowance(microdollars(budget.maximum_spend_usd), seconds, option.offering.hourly_rate)
 
 
 def require_team(team: str, claimed: str, field: str) -> None:

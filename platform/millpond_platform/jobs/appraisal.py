@@ -3,6 +3,10 @@
 import sys
 import time
 from collections.abc import Iterable
+from functools import cached_property
+from itertools import takewhile
+from operator import attrgetter
+from typing import cast
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -10,12 +14,15 @@ from sqlalchemy.orm import Session
 from millpond_platform.contracts.compute import AutomaticSelection
 from millpond_platform.contracts.submission import Submission
 from millpond_platform.jobs.lifecycle import allowance
+from millpond_platform.jobs.occupancy import Occupancy, Ticket
 from millpond_platform.jobs.planning import Planned
-from millpond_platform.jobs.queue import UNFINISHED, Ticket, read_queue
+from millpond_platform.jobs.queue import UNFINISHED, Queue, read_queue
 from millpond_platform.jobs.service import Service, read_stock
 from millpond_platform.pricing.calibration import Record
+from millpond_platform.pricing.caps import Allowance
 from millpond_platform.pricing.forecast import Span, forecast
-from millpond_platform.pricing.offerings import Offering
+from millpond_platform.pricing.money import microdollars
+from millpond_platform.pricing.offerings import Node, Offering
 from millpond_platform.pricing.ranking import Option, ranked, wait_for
 from millpond_platform.store.keys import Caller
 from millpond_platform.store.lease import read_lease
@@ -26,27 +33,68 @@ _LEAST_SHARE_LEFT = 0.05  # of a job that is running late
 
 
 class Appraiser:
-    def __init__(self, service: Service, caller: Caller, planned: Planned) -> None:
-        self._service, self._caller, self._planned = service, caller, planned
-        self.must_download = planned.is_on_hub and not planned.has_weights()
+    def __init__(
+        self, service: Service, caller: Caller, planned: Planned, node: Node | None = None
+    ) -> None:
+        """`node` is the one that the job is pinned to, which already has its model."""
+        self._service, self._caller, self._planned, self._node = service, caller, planned, node
+        self.must_download = planned.is_on_hub and not node and not planned.has_weights()
         self.records: dict[str, list[Record]] = {}
+        self.needs_launch: dict[str, bool] = {}
         self._options: dict[str, Option] = {}
 
     def ranked(self, offerings: Iterable[Offering], submission: Submission) -> list[Option]:
+        """Only those that do best by the caps, unless all of them are out of stock."""
         selection = submission.selection
         objective = selection.objective if isinstance(selection, AutomaticSelection) else "balanced"
-        return ranked(map(self.option, offerings), objective)
+        options = ranked(map(self.option, offerings), objective)
+
+        def shortfall(option: Option) -> int:
+            return allowance_of(submission, self._planned, option).shortfall(option.forecast)
+
+        least = min(map(shortfall, options))
+        in_stock = [shortfall(option) for option in options if option.is_in_stock]
+        if min(in_stock, default=2) < 2:
+            least = min(in_stock)
+        return [option for option in options if shortfall(option) <= least]
 
     def option(self, offering: Offering) -> Option:
         if offering.id not in self._options:
             with self._service.database.reading() as session:
                 records = self.records[offering.id] = self._history(session, offering)
-                wait = self._wait(session, offering)
+            occupancy, wait = self._occupancy, self._wait(offering)
+            is_cold = not self._node and not occupancy.has_warm_node(offering)
+            self.needs_launch[offering.id] = is_cold and offering.boot_seconds > 0
             rate = self._service.settings.download_bytes_a_second if self.must_download else None
-            work = self._planned.work[offering.id]
-            foreseen = forecast(work, offering.hardware.rates, records, rate)
-            self._options[offering.id] = Option(offering, work, foreseen, wait)
+            work, boot = self._planned.work[offering.id], offering.boot_seconds * is_cold
+            foreseen = forecast(work, offering.hardware.rates, records, rate, boot)
+            is_in_stock = bool(self._node) or not occupancy.is_out_of_stock(offering)
+            self._options[offering.id] = Option(offering, work, foreseen, wait, is_in_stock)
         return self._options[offering.id]
+
+    @cached_property
+    def _queue(self) -> Queue:
+        """With this job in it, under the name ""."""
+        mine = Ticket(sys.maxsize, "", self._caller.team, self._caller.user, 1, "")
+        with self._service.database.reading() as session:
+            return read_queue(session, joining=mine)
+
+    @cached_property
+    def _occupancy(self) -> Occupancy:
+        with self._service.database.reading() as session:
+            return Occupancy(read_stock(session), self._queue.running)
+
+    @cached_property
+    def _seconds_left(self) -> dict[str, Span] | None:
+        """Of each unfinished job. None if nobody is reading the cluster."""
+        columns = (JobRow.id, JobRow.admitted_at, JobRow.expected_seconds, JobRow.expected_spread)
+        query = select(*columns, JobRow.spend_cap, JobRow.wall_seconds, JobRow.hourly_rate)
+        with self._service.database.reading() as session:
+            lease, now = read_lease(session), time.time()
+            if not lease or lease.expires_at < now:
+                return None
+            jobs = session.execute(query.where(JobRow.state.in_(UNFINISHED)))
+            return {job.id: _seconds_left(cast(JobRow, job), now) for job in jobs}
 
     def _history(self, session: Session, offering: Offering) -> list[Record]:
         query = select(TimingRow.record).filter_by(cohort=offering.cohort)
@@ -55,19 +103,24 @@ class Appraiser:
         latest = query.order_by(TimingRow.created_at.desc()).limit(_LATEST_RUNS)
         return list(map(Record.model_validate, session.scalars(latest)))
 
-    def _wait(self, session: Session, offering: Offering) -> Span | None:
-        lease, now = read_lease(session), time.time()
-        if not lease or lease.expires_at < now:
+    def _wait(self, offering: Offering) -> Span | None:
+        occupancy, node, left = self._occupancy, self._node, self._seconds_left
+        pool = occupancy.stock.pools[offering.pool]
+        if left is None or (not node and occupancy.is_out_of_stock(offering)):
             return None
-        unfinished = select(JobRow).where(JobRow.state.in_(UNFINISHED))
-        if not (jobs := {job.id: job for job in session.scalars(unfinished)}):
-            return Span()
-        mine = Ticket(sys.maxsize, "", self._caller.team, self._caller.user, offering.gpu_count)
-        order = read_queue(session, joining=mine).order
-        ahead = [job for job in jobs.values() if job.admitted_at is not None]
-        ahead += [jobs[ticket.id] for ticket in order[: order.index(mine)] if ticket.id in jobs]
-        left = [(job.gpu_count, _seconds_left(job, now)) for job in ahead]
-        return wait_for(offering.gpu_count, read_stock(session).gpus, left)
+        ahead = [
+            (ticket.gpus, left[ticket.id])
+            for ticket in (*self._queue.running, *takewhile(attrgetter("id"), self._queue.order))
+            if ticket.id in left
+            and (ticket.node == node.id if node else occupancy.pool_of(ticket) == offering.pool)
+        ]
+        return wait_for(offering.gpu_count, node.gpus if node else pool.most_gpus, ahead)
+
+
+def allowance_of(submission: Submission, planned: Planned, option: Option) -> Allowance:
+    budget, limits = submission.budget, planned.recipe.resource_limits
+    seconds = min(budget.maximum_wall_seconds, limits.wall_time_ms / 1000)
+    return Allowance(microdollars(budget.maximum_spend_usd), seconds, option.offering.hourly_rate)
 
 
 def _seconds_left(job: JobRow, now: float) -> Span:

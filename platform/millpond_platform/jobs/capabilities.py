@@ -44,7 +44,6 @@ def supported_job(submission: Submission) -> PolicyRequest:
         message = "job.executionMode is for GRPO, which this service does not run. Remove it."
         raise RequestError("unsupported_execution_mode", message, "job.executionMode")
     for feature, field, is_asked in [
-        ("reuse-only placement", "physicalPlacement", submission.physical_placement),
         ("continuation", "job.resumeFrom", job.resume_from),
         ("continuation", "job.recipe.continuation", job.recipe.wire().get("continuation")),
     ]:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic.alias_generators import to_camel
+from sqlalchemy.orm import Session
 
 from millpond_platform.contracts.canonical import canonical_hash
-from millpond_platform.contracts.compute import GpuSelection
+from millpond_platform.contracts.compute import GpuSelection, ManualSelection, PhysicalPlacement
 from millpond_platform.contracts.draft import Draft
 from millpond_platform.contracts.recipe import MoreUploads, SftRecipe
 from millpond_platform.contracts.submission import (
@@ -18,17 +19,18 @@ from millpond_platform.contracts.submission import (
 )
 from millpond_platform.contracts.wire import parse, timestamp
 from millpond_platform.errors import InputError, RequestError
-from millpond_platform.jobs import models
+from millpond_platform.jobs import models, reuse
 from millpond_platform.jobs.admission import vet
 from millpond_platform.jobs.capabilities import MOST_WALL_SECONDS, SFT
 from millpond_platform.jobs.orders import data_files
 from millpond_platform.jobs.planning import Order, plan
-from millpond_platform.jobs.service import Service
+from millpond_platform.jobs.service import Service, read_stock
 from millpond_platform.runs.request import FLAG_FIELDS, complete_recipe
 from millpond_platform.store import owned
 from millpond_platform.store.tables import FileRow
 
 _SETTINGS = {to_camel(flag): flag for flag in FLAG_FIELDS if flag != "model"}
+_NO_DEADLINE_SECONDS = 100 * MOST_WALL_SECONDS
 _SHORT_FIELDS = {
     "source.dataset": "trainingFile",
     "source.evaluation.dataset": "validationFile",
@@ -54,6 +56,7 @@ class Outline:
     maximum_spend_usd: float
     maximum_wall_seconds: int | None = None
     selection: GpuSelection | None = None
+    placement: PhysicalPlacement | None = None
     objective: str = "balanced"
     capabilities: tuple[str, ...] = (SFT,)
     retention_days: int | None = None
@@ -78,6 +81,11 @@ def draft_submission(service: Service, team: str, draft: Draft) -> Submission:
 
         train = uploads(draft.training_file, "trainingFile")
         held_out = uploads(draft.validation_file, "validationFile")
+        selection = _chosen_by_hand(session, draft.gpu) if draft.gpu else draft.gpu_selection
+        placement = _reusing(session, team, draft.reuse, train[0]) if draft.reuse else None
+        if placement and _takes_two(session, placement):
+            own = recipe.millpond.model_copy(update={"workers": 2})
+            recipe = recipe.model_copy(update={"millpond": own})
     outline = Outline(
         team=team,
         name=draft.name or train[0].filename[:200],
@@ -88,7 +96,8 @@ def draft_submission(service: Service, team: str, draft: Draft) -> Submission:
         held_out=held_out,
         maximum_spend_usd=draft.maximum_spend_usd,
         maximum_wall_seconds=draft.maximum_wall_seconds,
-        selection=draft.gpu_selection,
+        selection=selection,
+        placement=placement,
         retention_days=draft.retention_days,
         is_exportable=draft.export_approved,
     )
@@ -96,6 +105,29 @@ def draft_submission(service: Service, team: str, draft: Draft) -> Submission:
         return build_submission(service, outline, "model")
     except InputError as error:
         raise error.at(_SHORT_FIELDS.get(str(error.field), str(error.field))) from None
+
+
+def _chosen_by_hand(session: Session, name: str) -> ManualSelection:
+    stock = read_stock(session)
+    if not (offering := stock.find(name)):
+        message = f"There is no offering {name!r}. Choose from: {stock.listing()}."
+        raise RequestError("no_matching_offering", message, "gpu")
+    # ponder-sdk refuses any record that holds a count, so only a 2 is written.
+    count = {"gpuCount": 2} if offering.gpu_count == 2 else {}
+    chosen = {"mode": "manual", "availabilityId": name, "gpuType": offering.gpu_type}
+    return parse(ManualSelection, chosen | count)
+
+
+def _reusing(session: Session, team: str, job_id: str, upload: FileRow) -> PhysicalPlacement:
+    worker = reuse.workers_of(session, team, job_id, "reuse")[0]
+    deadline = timestamp(upload.created_at + _NO_DEADLINE_SECONDS)
+    return parse(PhysicalPlacement, worker | {"mode": "reuse_only", "deadlineAt": deadline})
+
+
+def _takes_two(session: Session, placement: PhysicalPlacement) -> bool:
+    stock = read_stock(session)
+    node = stock.node(placement.physical_worker_id)
+    return {one.gpu_count for one in stock.offerings if node and one.pool == node.pool} == {2}
 
 
 def _refuse_key(note: str) -> None:
@@ -160,6 +192,7 @@ def _document(outline: Outline) -> dict[str, Any]:
         "requestedCapabilities": [{"id": name, "version": "1"} for name in outline.capabilities],
         "placementObjective": (selection or {}).get("objective", outline.objective),
         **({"gpuSelection": selection} if selection else {}),
+        **({"physicalPlacement": outline.placement.wire()} if outline.placement else {}),
         "budget": budget,
         "approval": {
             "approvalHash": canonical_hash([outline.team, outline.idempotency_key, budget]),

@@ -13,7 +13,7 @@ from millpond_platform.jobs.service import Service
 from millpond_platform.pricing import calibration, review
 from millpond_platform.pricing.forecast import PhaseTime, Span
 from millpond_platform.pricing.money import cost, dollars
-from millpond_platform.pricing.offerings import runtime_hash
+from millpond_platform.pricing.offerings import SIMULATED, runtime_hash
 from millpond_platform.pricing.ranking import Option
 from millpond_platform.pricing.timing import Part
 from millpond_platform.store.tables import new_id
@@ -58,7 +58,7 @@ def estimate_view(
                 "resolved": offering.model_dump(include={"gpu_type", "gpu_count"})
                 | {"availabilityId": offering.id},
                 "customerHourlyUsd": dollars(offering.hourly_rate),
-                "availability": "unknown" if not wait else "limited" if wait.high else "available",
+                "availability": _availability(option),
             },
             "configuration": _configuration(vetted, option),
             "cost": _cost(option),
@@ -80,6 +80,12 @@ def estimate_view(
             "review": review.signed(service.review_secret, request.team_id, claims),
         }
     )
+
+
+def _availability(option: Option) -> str:
+    if not option.is_in_stock:
+        return "unavailable"
+    return "unknown" if not option.wait else "limited" if option.wait.high else "available"
 
 
 def _configuration(vetted: Vetted, option: Option) -> dict[str, Any]:
@@ -154,6 +160,11 @@ def _lack(one: PhaseTime) -> str:
 
 def _assumptions(service: Service, appraiser: Appraiser, option: Option) -> Iterator[str]:
     yield "The job needs one attempt, and no other work slows its machine."
+    offering = option.offering
+    if offering.provider == SIMULATED:
+        yield f"{offering.id} is simulated: it trains on a CPU, and its price is made up."
+    if appraiser.needs_launch[offering.id]:
+        yield f"A node must first be launched, which takes {offering.boot_seconds:g} seconds."
     if option.forecast.once and not appraiser.records[option.offering.id]:
         yield "No job has yet finished on this hardware, so the times come from a physical model."
     if appraiser.must_download and (rate := service.settings.download_bytes_a_second):

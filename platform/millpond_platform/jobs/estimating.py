@@ -13,8 +13,8 @@ from millpond_platform.contracts.quote import Quote, QuotedOffering
 from millpond_platform.contracts.submission import Submission
 from millpond_platform.errors import InputError
 from millpond_platform.jobs import preparation
-from millpond_platform.jobs.admission import Vetted, allowance_of, require_team, vet
-from millpond_platform.jobs.appraisal import Appraiser
+from millpond_platform.jobs.admission import Vetted, require_team, vet
+from millpond_platform.jobs.appraisal import Appraiser, allowance_of
 from millpond_platform.jobs.drafting import build_submission
 from millpond_platform.jobs.estimate_view import estimate_view
 from millpond_platform.jobs.service import Service, read_stock
@@ -30,7 +30,7 @@ def quote(service: Service, caller: Caller, request: EstimateRequest) -> Quote:
     if request.gpu_selection:
         submission = submission.model_copy(update={"gpu_selection": request.gpu_selection})
     vetted = vet(service, caller.team, submission)
-    appraiser = Appraiser(service, caller, vetted.planned)
+    appraiser = vetted.appraiser(service, caller)
     pick = appraiser.ranked(vetted.offerings, submission)[0]
     with service.database.reading() as session:
         offerings = read_stock(session).offerings
@@ -70,6 +70,8 @@ def _quoted(
         reason = (
             f"It needs {offering.gpu_count} workers." if is_other_count else "It was ruled out."
         )
+    elif option and not option.is_in_stock:
+        reason = "It is out of stock."
     total = option.forecast.total if option else None
     return QuotedOffering(
         availability_id=offering.id,

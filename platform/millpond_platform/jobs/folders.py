@@ -11,9 +11,9 @@ from millpond_platform.jobs.outputs import Artifact, collect
 from millpond_platform.jobs.planning import Planned
 from millpond_platform.jobs.service import Service
 from millpond_platform.pricing.calibration import Record, record_of
-from millpond_platform.pricing.offerings import Offering
+from millpond_platform.pricing.offerings import Node, Offering
 from millpond_platform.runs.events import EventReader
-from millpond_platform.runs.folder import Cap, Run
+from millpond_platform.runs.folder import Cap, Run, RunFolder
 from millpond_platform.runs.result import Failure, Result
 from millpond_platform.store.tables import AttemptRow, JobRow
 
@@ -24,20 +24,32 @@ class Harvest(NamedTuple):
     record: Record | None
 
 
+def _was_on(attempt: AttemptRow, offering_id: str, folder: RunFolder) -> bool:
+    """An attempt from before a fallback says nothing of the hardware that the job ended on."""
+    return folder.run(attempt.number).placement.offering in (None, offering_id)
+
+
 class JobFolder:
     def __init__(self, service: Service, job: JobRow) -> None:
         self._team_storage = service.storage(job.team)
         self._settings = service.settings
         self.run = service.run_folder(job)
 
-    def begin_attempt(self, planned: Planned, offering: Offering, number: int, cap: Cap) -> None:
+    def begin_attempt(
+        self,
+        planned: Planned,
+        offering: Offering,
+        node: Node,
+        earlier: Sequence[AttemptRow],
+        cap: Cap,
+    ) -> None:
         plan, recipe, stored = planned.plan, planned.recipe, self._team_storage
         run = Run(
             plan=plan,
             limits=recipe.resource_limits,
             settings=recipe.millpond.model_copy(update={"workers": offering.gpu_count}),
             execution=planned.work[offering.id].execution,
-            placement=offering.placement,
+            placement=offering.placement.on_node(node.id),
             cap=cap,
         )
         if not self.run.exists():
@@ -49,7 +61,7 @@ class JobFolder:
                 Tokens.from_arrow(held_out, plan.held_out.sha256),
                 stored.read(planned.template_path).decode(),
             )
-        self.run.begin_attempt(run, number)
+        self.run.begin_attempt(run, len(earlier) + 1)
 
     def result(self) -> Result | None:
         result = self.run.result()
@@ -87,11 +99,12 @@ class JobFolder:
             record_of(
                 planned.work[job.offering_id],
                 EventReader(self.run.storage, attempt.number).read_new(),
-                attempt.started_at,
+                attempt.started_at + attempt.boot_seconds,
                 attempt.heartbeat_at,
                 is_on_hub=planned.is_on_hub,
             )
             for attempt in reversed(attempts)
+            if _was_on(attempt, job.offering_id, self.run)
         )
-        artifacts = list(collect(self.run, planned, result, job.user))
+        artifacts = list(collect(self.run, planned, result, job.user, attempts[-1].worker))
         return Harvest(result.steps, artifacts, next(filter(None, records), None))

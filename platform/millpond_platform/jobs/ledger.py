@@ -1,5 +1,7 @@
 """Bills and balances. An unfinished job holds its whole cap against its team's balance."""
 
+import math
+from collections.abc import Sequence
 from itertools import groupby
 
 from sqlalchemy import func, select
@@ -8,14 +10,15 @@ from sqlalchemy.orm import Session
 from millpond_platform.contracts.job import State
 from millpond_platform.contracts.quote import JobSpend, TeamSpend, Usage, UserSpend
 from millpond_platform.errors import RequestError
+from millpond_platform.jobs.lifecycle import billed_amount
 from millpond_platform.jobs.queue import UNFINISHED
-from millpond_platform.pricing.money import cost, dollars, usd
-from millpond_platform.store.tables import BalanceRow, JobRow
+from millpond_platform.pricing.money import dollars, usd
+from millpond_platform.store.tables import AttemptRow, BalanceRow, JobRow
 
 
-def bill(job: JobRow, seconds: float) -> None:
+def bill(job: JobRow, attempts: Sequence[AttemptRow]) -> None:
     """Should every watchdog fail, what lies past the cap is the operator's."""
-    job.spent = min(cost(job.hourly_rate, seconds), job.spend_cap)
+    job.spent = min(math.floor(billed_amount(attempts)), job.spend_cap)
 
 
 def require_funds(session: Session, job: JobRow) -> None:

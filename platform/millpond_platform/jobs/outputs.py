@@ -17,7 +17,7 @@ from millpond_platform.pricing.offerings import runtime_hash
 from millpond_platform.runs.folder import RunFolder
 from millpond_platform.runs.result import Result
 from millpond_platform.storage import Storage
-from millpond_platform.store.tables import AttemptRow, JobRow, OutputRow
+from millpond_platform.store.tables import AttemptRow, JobRow, Json, OutputRow
 
 RECEIPT_PATH = "receipt.json"  # the one output that is served from the database
 _ARCHIVE = "adapter.tar"
@@ -32,7 +32,9 @@ class Artifact(NamedTuple):
     metadata: dict[str, Any]
 
 
-def collect(folder: RunFolder, planned: Planned, result: Result, owner: str) -> Iterator[Artifact]:
+def collect(
+    folder: RunFolder, planned: Planned, result: Result, owner: str, worker: Json | None
+) -> Iterator[Artifact]:
     """The adapter follows the checkpoint: clients take the last of the two as the current one."""
     storage = folder.storage
 
@@ -62,7 +64,7 @@ def collect(folder: RunFolder, planned: Planned, result: Result, owner: str) -> 
         )
     yield stored("metrics", "metrics", "metrics.jsonl", steps=result.steps)
     losses = result.model_dump(include={"baseline_loss", "final_loss"})
-    yield stored("result", "metrics", "result.json", **losses)
+    yield stored("result", "metrics", "result.json", **losses, **(worker or {}))
 
 
 def seal(

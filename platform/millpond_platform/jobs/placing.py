@@ -5,10 +5,12 @@ from millpond_platform.contracts.submission import Submission
 from millpond_platform.errors import CapacityError, RequestError
 from millpond_platform.jobs.capabilities import H100_ONLY
 from millpond_platform.jobs.planning import Planned
-from millpond_platform.pricing.offerings import Offering, Stock
+from millpond_platform.pricing.offerings import Node, Offering, Stock
 
 
-def eligible_offerings(stock: Stock, submission: Submission, workers: int) -> list[Offering]:
+def eligible_offerings(
+    stock: Stock, submission: Submission, workers: int, node: Node | None
+) -> list[Offering]:
     """`workers` is the recipe's. Raises unless some offering is what the submission asks for."""
     selection, region = submission.selection, submission.approval.region
     count = selection.gpu_count or 1
@@ -19,7 +21,7 @@ def eligible_offerings(stock: Stock, submission: Submission, workers: int) -> li
         asked.id == H100_ONLY and asked.required for asked in submission.requested_capabilities
     )
     manual = selection if isinstance(selection, ManualSelection) else None
-    left = list(stock.offerings)
+    left = offered = [one for one in stock.offerings if not node or one.pool == node.pool]
     for field, allowed in [
         (
             "gpuSelection.availabilityId",
@@ -32,10 +34,11 @@ def eligible_offerings(stock: Stock, submission: Submission, workers: int) -> li
     ]:
         if not (left := [offering for offering in left if offering in allowed]):
             asked = H100_ONLY if field == "requestedCapabilities" else field
-            offered = "; ".join(
-                f"{o.id} ({o.gpu_count} x {o.gpu_type}, region {o.region})" for o in stock.offerings
-            )
-            message = f"No offering meets {asked}. Choose from: {offered}."
+            listed = "; ".join(map(str, offered)) or "none"
+            if node:
+                message = f"The worker to reuse does not meet {asked}. It offers: {listed}."
+                raise RequestError("placement_selection_mismatch", message, field)
+            message = f"No offering meets {asked}. Choose from: {listed}."
             raise RequestError("no_matching_offering", message, field)
     return left
 

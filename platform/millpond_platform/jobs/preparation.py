@@ -20,8 +20,7 @@ from millpond_platform.contracts.submission import Submission
 from millpond_platform.contracts.wire import VersionedRef, timestamp
 from millpond_platform.errors import ConflictError, RequestError
 from millpond_platform.jobs.admission import enqueue, require_team, vet
-from millpond_platform.jobs.appraisal import Appraiser
-from millpond_platform.jobs.capabilities import H100_ONLY, SFT, unsupported
+from millpond_platform.jobs.capabilities import H100_ONLY, SFT
 from millpond_platform.jobs.configuration import model_of, recipe_of
 from millpond_platform.jobs.drafting import Outline, build_submission
 from millpond_platform.jobs.idempotency import made_before
@@ -38,8 +37,6 @@ def prepare(service: Service, caller: Caller, request: PreparationRequest) -> Pr
     require_team(caller.team, request.team_id, "teamId")
     if request.origin:
         require_team(caller.team, request.origin.team_id, "origin.teamId")
-    if request.physical_placement:
-        raise unsupported("reuse-only placement", "physicalPlacement")
     request_hash = canonical_hash(request.wire())
 
     def earlier() -> PreparationRow | None:
@@ -57,6 +54,7 @@ def prepare(service: Service, caller: Caller, request: PreparationRequest) -> Pr
         idempotency_key=name,
         maximum_spend_usd=request.maximum_spend_usd,
         selection=request.gpu_selection or outline.selection,
+        placement=request.physical_placement,
         source=outline.source | request.model_dump(include={"origin"}),
     )
     submission = build_submission(service, outline, "configuration")
@@ -143,16 +141,17 @@ def start(
     if row.state == "submitted":
         return row
     vetted = vet(service, caller.team, Submission.model_validate(row.submission))
-    options = Appraiser(service, caller, vetted.planned).ranked(vetted.offerings, vetted.submission)
-    option = options[0]
+    options = vetted.options(service, caller)
     if control.estimate_review:
-        option = reviewed_option(service, caller.team, control.estimate_review, vetted, options)
+        # Only the offering that was reviewed has a price that the user has seen.
+        options = [reviewed_option(service, caller.team, control.estimate_review, vetted, options)]
     with service.database.writing() as session:
         row = controlled(session, caller, name, control, "submitted", lock=True)
         if row.state != "submitted":
             content = vetted.submission.content_hash
             job = made_before(session, JobRow, caller.team, row.id, content)
-            row.job_id = (job or enqueue(service, session, caller, vetted, option, time.time())).id
+            job = job or enqueue(service, session, caller, vetted, options, time.time())
+            row.job_id = job.id
             row.state, row.revision = "submitted", row.revision + 1
     return row
 

@@ -5,7 +5,7 @@ The next turn goes to whoever holds the fewest GPUs, and then to whoever started
 
 import heapq
 from collections import Counter, defaultdict, deque
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 from typing import NamedTuple
 
@@ -13,17 +13,11 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from millpond_platform.contracts.job import State
+from millpond_platform.jobs.occupancy import Occupancy, Ticket
+from millpond_platform.pricing.offerings import Stock
 from millpond_platform.store.tables import JobRow
 
 UNFINISHED = [state for state in State if not state.is_terminal]
-
-
-class Ticket(NamedTuple):
-    number: int
-    id: str
-    team: str
-    user: str
-    gpus: int
 
 
 class Standing(NamedTuple):
@@ -37,18 +31,29 @@ class Standing(NamedTuple):
 
 class Queue(NamedTuple):
     order: list[Ticket]
-    gpus_in_use: int
+    running: list[Ticket]
 
-    def startable(self, gpus: int, stranded: Container[str] = ()) -> list[Ticket]:
-        """None overtakes a job that does not fit yet, or two GPUs might never be free at once."""
-        free, starting = gpus - self.gpus_in_use, []
+    @property
+    def gpus_in_use(self) -> int:
+        return sum(ticket.gpus for ticket in self.running)
+
+    def startable(self, stock: Stock) -> list[Ticket]:
+        """None overtakes a job that is waiting for the same nodes, or two GPUs might never be free
+        at once. A job that is pinned to a node holds up only those pinned to it too."""
+        occupancy, starting = Occupancy(stock, self.running), []
+        offerings = {offering.id: offering for offering in stock.offerings}
+        held_up: set[str] = set()
         for ticket in self.order:
-            if ticket.id in stranded:  # its offering is away
+            offering, node = offerings.get(ticket.offering), stock.node(ticket.node)
+            if not offering or not held_up.isdisjoint([offering.pool, ticket.node]):
                 continue
-            if ticket.gpus > free:
-                break
-            free -= ticket.gpus
-            starting.append(ticket)
+            if ticket.node and (not node or occupancy.free_on(node) < ticket.gpus):
+                held_up.add(ticket.node)
+            elif not occupancy.is_taken(offering):
+                occupancy.take(ticket)
+                starting.append(ticket)
+            else:
+                held_up.add(offering.pool)
         return starting
 
 
@@ -98,9 +103,10 @@ def _in_turns(
 
 def read_queue(session: Session, joining: Ticket | None = None) -> Queue:
     columns = (JobRow.number, JobRow.id, JobRow.team, JobRow.user, JobRow.gpu_count)
-    query = select(JobRow.state, JobRow.admitted_at, *columns).where(JobRow.state.in_(UNFINISHED))
+    node = func.coalesce(JobRow.node_id, JobRow.pinned_node_id)
+    query = select(JobRow.state, JobRow.admitted_at, *columns, JobRow.offering_id, node)
     waiting, running = [joining] if joining else [], []
-    for job in session.execute(query):
+    for job in session.execute(query.where(JobRow.state.in_(UNFINISHED))):
         if job.admitted_at is not None:
             running.append(Ticket._make(job[2:]))
         elif job.state == State.QUEUED:
@@ -111,4 +117,9 @@ def read_queue(session: Session, joining: Ticket | None = None) -> Queue:
         .group_by(JobRow.team, JobRow.user)
     )
     starts = {(team, user): at or 0 for team, user, at in session.execute(last_starts)}
-    return Queue(fair_order(waiting, running, starts), sum(ticket.gpus for ticket in running))
+    return Queue(fair_order(waiting, running, starts), running)
+
+
+def ticket_of(job: JobRow) -> Ticket:
+    node = job.node_id or job.pinned_node_id
+    return Ticket(job.number, job.id, job.team, job.user, job.gpu_count, job.offering_id, node)

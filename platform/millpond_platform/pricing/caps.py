@@ -26,11 +26,18 @@ class Allowance(NamedTuple):
     def is_by_spend(self) -> bool:
         return self.seconds < self.wall_seconds
 
-    def failure(self) -> Failure:
-        code = SPEND_CAP_REACHED if self.is_by_spend else WallTimeError.code
-        return Failure(
-            code=code, message=f"The run reached its cap of {self._as_cap(self.seconds)}."
-        )
+    def failure(self, *, is_by_spend: bool | None = None) -> Failure:
+        """Which cap came first must be said where the rate has changed on the way."""
+        if self.is_by_spend if is_by_spend is None else is_by_spend:
+            code, cap = SPEND_CAP_REACHED, usd(dollars(self.spend_cap or 0))
+        else:
+            code, cap = WallTimeError.code, f"{math.ceil(self.wall_seconds):,} seconds"
+        return Failure(code=code, message=f"The run reached its cap of {cap}.")
+
+    def shortfall(self, forecast: Forecast) -> int:
+        """0 if the run is expected to end in time, 1 if it may stop early, 2 if it cannot start."""
+        expected = forecast.total.expected if forecast.total else 0
+        return 2 if self.seconds < forecast.least_seconds else int(self.seconds < expected)
 
     def vet(self, forecast: Forecast, already_used: float = 0) -> str | None:
         """Refuses a cap that can yield nothing, and gives a warning for one that is tight."""

@@ -30,6 +30,9 @@ class Span(NamedTuple):
         return Span(*(value * factor for value in self))
 
 
+_BOOT_RANGE = Span(1, 0.5, 2)
+
+
 class PhaseTime(Document):
     phase: Phase
     seconds: Span | None  # None where there is no rate
@@ -83,7 +86,11 @@ class Forecast(Document):
 
 
 def forecast(
-    work: Work, rates: Rates | None, records: Sequence[Record], download_rate: int | None
+    work: Work,
+    rates: Rates | None,
+    records: Sequence[Record],
+    download_rate: int | None,
+    boot_seconds: float = 0,
 ) -> Forecast:
     """`download_rate` is None for a model whose weights are at hand, and 0 for an unknown rate."""
     once: dict[Part, Span] = {}
@@ -95,6 +102,7 @@ def forecast(
                 once[part] = Span(1, 1 / spread, spread).times(seconds * factor)
             if is_measured:
                 measured.add(part)
+        once[Part.STARTUP] = once[Part.STARTUP].plus(_BOOT_RANGE.times(boot_seconds))
         share = seconds_of(work.first_step, work, rates) / seconds_of(work.training, work, rates)
         first_step = once[Part.TRAINING].times(share)
 

@@ -22,7 +22,7 @@ def usd(amount: float) -> str:
     return f"${amount:.4f}" if amount >= 0.001 else f"${amount:.6f}"
 
 
-def seconds_bought(amount: int, hourly_rate: int) -> float:
+def seconds_bought(amount: float, hourly_rate: int) -> float:
     return amount * 3600 / hourly_rate if hourly_rate else math.inf
 
 

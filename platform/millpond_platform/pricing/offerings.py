@@ -1,19 +1,20 @@
-"""The hardware that jobs can have."""
+"""The hardware that jobs can have: offerings, the pools that they draw on, and the live nodes."""
 
 import functools
 import re
+from collections.abc import Sequence
 from importlib.metadata import version
 
 from millpond_platform.contracts.canonical import canonical_hash
 from millpond_platform.contracts.common import Document
-from millpond_platform.contracts.compute import Catalog, CatalogOffering
-from millpond_platform.contracts.wire import timestamp
-from millpond_platform.pricing.money import dollars, microdollars
+from millpond_platform.pricing.money import microdollars
 from millpond_platform.runs.execution import Hardware
 from millpond_platform.runs.folder import Placement
-from millpond_platform.runs.memory import GIB
+from millpond_platform.settings import Settings
 
-_CATALOG_SECONDS = 300
+OFFERING_LABEL = "millpond.io/offering"
+SIMULATED = "simulated"
+UNLABELLED = ""
 _RUNTIME_PACKAGES = ("millpond", "torch", "transformers", "peft", "deepspeed", "ray")
 
 
@@ -25,7 +26,15 @@ class Offering(Document):
     region: str
     hourly_rate: int
     hardware: Hardware
-    placement: Placement
+    pool: str = UNLABELLED  # the label of its nodes
+    has_gpus: bool = True  # as Ray sees it
+    boot_seconds: float = 0
+
+    @property
+    def placement(self) -> Placement:
+        if self.pool == UNLABELLED:
+            return Placement(resource="GPU" if self.has_gpus else "CPU")
+        return Placement(resource="GPU", offering=self.id, labels={OFFERING_LABEL: self.pool})
 
     @property
     def cohort(self) -> str:
@@ -37,65 +46,98 @@ class Offering(Document):
     def is_h100_hbm3(self) -> bool:
         return bool(re.search(r"H100.*HBM3", self.gpu_type))
 
+    def __str__(self) -> str:
+        return f"{self.id} ({self.gpu_count} x {self.gpu_type}, region {self.region})"
+
+
+class Node(Document):
+    id: str  # Ray's
+    instance_id: str
+    image_digest: str
+    pool: str
+    gpus: int
+    launched_at: float = 0
+
+
+class Pool(Document):
+    """Nodes that are alike. A machine that has no GPU counts as one."""
+
+    most_gpus: int
+    is_autoscaled: bool = False
+    cannot_grow: bool = False  # a launch has lately failed, or it may have no node
+
 
 class Stock(Document):
-    """The offerings draw on one pool of GPUs. A machine that has none counts as one."""
-
     offerings: tuple[Offering, ...]
-    gpus: int
+    pools: dict[str, Pool]
+    nodes: tuple[Node, ...]
+    most_autoscaled_nodes: int = 0
+    silent_node_ids: tuple[str, ...] = ()  # alive, but not yet among the nodes
+
+    @property
+    def live_node_ids(self) -> set[str]:
+        return {*self.silent_node_ids, *(node.id for node in self.nodes)}
+
+    @property
+    def gpus(self) -> int:
+        return sum(pool.most_gpus for pool in self.pools.values())
 
     def find(self, name: str) -> Offering | None:
         return next((offering for offering in self.offerings if offering.id == name), None)
 
+    def node(self, name: str | None) -> Node | None:
+        return next((node for node in self.nodes if node.id == name), None)
 
-def local_stock(hardware: Hardware, gpus_by_node: list[int], hourly_usd: float) -> Stock:
-    most = max(gpus_by_node, default=0)
-    is_real = hardware.device == "cuda"
-    return Stock(
-        offerings=tuple(
-            Offering(
-                id=f"local-gpu-{count}" if most else "local-cpu",
-                gpu_type=hardware.name if is_real else "CPU",
-                gpu_count=count,
-                provider="local",
-                region="local",
-                hourly_rate=microdollars(hourly_usd) * count,
-                hardware=hardware.share(count, max(most, 1)),
-                placement=Placement(resource="GPU" if most else "CPU"),
-            )
-            for count in ((1, 2) if most > 1 else (1,))
+    def listing(self) -> str:
+        return "; ".join(map(str, self.offerings)) or "none"
+
+
+def local_stock(hardware: Hardware, nodes: Sequence[Node], hourly_usd: float) -> Stock:
+    """Of nodes without labels. With no GPU among them, the first one's CPU takes a job."""
+    with_gpus = tuple(node for node in nodes if node.gpus)
+    offerings = shares_of(
+        Offering(
+            id="local-gpu" if with_gpus else "local-cpu",
+            gpu_type=gpu_type_of(hardware),
+            gpu_count=max((node.gpus for node in with_gpus), default=1),
+            provider="local",
+            region="local",
+            hourly_rate=0,
+            hardware=hardware,
+            has_gpus=bool(with_gpus),
         ),
-        gpus=max(sum(gpus_by_node), 1),
+        microdollars(hourly_usd),
+        numbered=bool(with_gpus),
     )
+    usable = with_gpus or (nodes[0].model_copy(update={"gpus": 1}),)
+    pool = Pool(most_gpus=sum(node.gpus for node in usable))
+    return Stock(offerings=offerings, pools={UNLABELLED: pool}, nodes=usable)
 
 
-def catalog(stock: Stock, gpus_in_use: int, now: float) -> Catalog:
-    def listed(offering: Offering) -> CatalogOffering:
-        free = (stock.gpus - gpus_in_use) // offering.gpu_count
-        return CatalogOffering(
-            availability_id=offering.id,
-            gpu_type=offering.gpu_type,
-            provider=offering.provider,
-            region=offering.region,
-            data_center_id=None,
-            gpu_count=offering.gpu_count,
-            gpu_memory_gb=round(offering.hardware.memory_bytes / GIB, 1),
-            stock_status="High" if free > 1 else "Medium" if free == 1 else "Low",
-            compute_hourly_usd=dollars(offering.hourly_rate),
-            disk_hourly_usd=0,
-            total_hourly_usd=dollars(offering.hourly_rate),
+def shares_of(whole: Offering, rate_a_gpu: int, *, numbered: bool) -> tuple[Offering, ...]:
+    """A machine that is always up is shared out, one or two GPUs to a job."""
+    return tuple(
+        whole.model_copy(
+            update={
+                "id": f"{whole.id}-{count}" if numbered else whole.id,
+                "gpu_count": count,
+                "hourly_rate": rate_a_gpu * count,
+                "hardware": whole.hardware.share(count, whole.gpu_count),
+            }
         )
-
-    return Catalog(
-        observed_at=timestamp(now),
-        expires_at=timestamp(now + _CATALOG_SECONDS),
-        worker_image_digest=f"sha256:{runtime_hash()}",
-        supported_lora_ranks=list(range(1, 257)),
-        offerings=list(map(listed, stock.offerings)),
+        for count in (1, 2)[: whole.gpu_count]
     )
+
+
+def gpu_type_of(hardware: Hardware) -> str:
+    return hardware.name if hardware.device == "cuda" else "CPU"
+
+
+def image_digest(settings: Settings) -> str:
+    return settings.image_digest or f"sha256:{runtime_hash()}"
 
 
 @functools.cache
 def runtime_hash() -> str:
-    """Stands for the worker's image: the versions that decide a run's bytes and speed."""
+    """The versions that decide a run's bytes and speed."""
     return canonical_hash({name: version(name) for name in _RUNTIME_PACKAGES})

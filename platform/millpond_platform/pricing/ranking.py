@@ -16,6 +16,7 @@ class Option(NamedTuple):
     work: Work
     forecast: Forecast
     wait: Span | None  # None when the cluster cannot be read
+    is_in_stock: bool = True
 
     @property
     def cost(self) -> float:
@@ -34,7 +35,7 @@ def ranked(options: Iterable[Option], objective: Objective) -> list[Option]:
     def merit(option: Option) -> tuple[float, ...]:
         cost, finish = option.cost, option.finish
         first = {"economical": cost, "fast": finish, "balanced": cost * finish}[objective]
-        return first, finish, cost, option.offering.hourly_rate
+        return not option.is_in_stock, first, finish, cost, option.offering.hourly_rate
 
     return sorted(options, key=merit)
 
@@ -43,9 +44,9 @@ def wait_for(gpus: int, pool: int, ahead: Sequence[tuple[int, Span]]) -> Span:
     """`ahead` has the GPUs and the seconds left of each job that comes first, in their order."""
 
     def start(bound: int) -> float:
-        free_at, now = [0.0] * pool, 0.0
+        free_at, now = [0.0] * max(pool, 1), 0.0
         for count, seconds in [*ahead, (gpus, Span())]:
-            taken = [heapq.heappop(free_at) for _ in range(min(count, pool))]
+            taken = [heapq.heappop(free_at) for _ in range(min(count, len(free_at)))]
             now = max(now, *taken)
             for _ in taken:
                 heapq.heappush(free_at, now + seconds[bound])

@@ -5,14 +5,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import pyarrow as pa
 from filelock import FileLock, Timeout
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from millpond_platform.contracts.canonical import sha256
-from millpond_platform.contracts.common import Document
+from millpond_platform.contracts.common import UNLESS_USED, Document
 from millpond_platform.contracts.recipe import Extension, ResourceLimits
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.errors import FolderError, MillpondError
@@ -23,6 +23,7 @@ from millpond_platform.runs.plan import Plan, TokenCounts
 from millpond_platform.runs.result import Failure, History, Result
 from millpond_platform.storage import Storage
 
+NODE_LABEL = "ray.io/node-id"
 _RUN, _RESULT, _METRICS = "run.json", "result.json", "metrics.jsonl"
 _TRAIN, _HELD_OUT = "tokens/train.arrow", "tokens/held-out.arrow"
 _TEMPLATE = "tokens/chat_template.jinja"
@@ -34,6 +35,11 @@ _Stored = TypeVar("_Stored", bound=Document)
 
 class Placement(Document):
     resource: Literal["CPU", "GPU"]  # what each worker takes one of, from Ray
+    offering: Annotated[str | None, UNLESS_USED] = None
+    labels: Annotated[dict[str, str], UNLESS_USED] = Field(default_factory=dict)  # of its node
+
+    def on_node(self, node: str) -> "Placement":
+        return self.model_copy(update={"labels": self.labels | {NODE_LABEL: node}})
 
 
 class Cap(Document):
@@ -146,8 +152,9 @@ class RunFolder:
         self.storage.write(_RESULT, result.to_json())
         return result
 
-    def run(self) -> Run:
-        if run := self._read(_RUN, Run):
+    def run(self, attempt: int | None = None) -> Run:
+        """As it stands, or as it was for an attempt."""
+        if run := self._read(f"attempts/{attempt}/{_RUN}" if attempt else _RUN, Run):
             return run
         raise FolderError(
             f"{self} holds no run: there is no {_RUN}. Give the --out of a `millpond train`. On a "

@@ -3,10 +3,8 @@
 from datetime import date
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
-
 from millpond_platform.contracts.canonical import canonical_hash
-from millpond_platform.contracts.common import Document
+from millpond_platform.contracts.common import UNLESS_USED, Document
 from millpond_platform.contracts.recipe import BaseModelPin, Dataset, Lora, Optimizer
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.runs.schedule import Schedule
@@ -32,10 +30,6 @@ class TokenCounts(Document):
         )
 
 
-# A field that a plan does not use is left out, so that stored plans keep their hashes.
-_UNLESS_USED = Field(exclude_if=lambda value: value is None)
-
-
 class Plan(Document):
     format: Literal["millpond.plan.v1"] = "millpond.plan.v1"
     base_model: BaseModelPin
@@ -47,7 +41,7 @@ class Plan(Document):
     held_out: TokenCounts
     lora: Lora
     optimizer: Optimizer
-    quantize: Annotated[Literal["nf4"] | None, _UNLESS_USED] = None
+    quantize: Annotated[Literal["nf4"] | None, UNLESS_USED] = None
 
     @property
     def adapter(self) -> Lora:

@@ -169,15 +169,15 @@ class JobRow(Owned):
     steps_planned: Mapped[int]
     spend_cap: Mapped[_Big]
     wall_seconds: Mapped[float]
-    least_seconds: Mapped[float]  # that an attempt needs, to yield anything
-    expected_seconds: Mapped[float | None]
-    expected_spread: Mapped[float]  # the top of its range over the expected
     retention_days: Mapped[_Big | None]
     is_exportable: Mapped[bool]
     state: Mapped[str]
     phase: Mapped[str]
     updated_at: Mapped[float]
     version: Mapped[int] = mapped_column(default=1)
+    least_seconds: Mapped[float] = mapped_column(default=0)  # for an attempt to yield anything
+    expected_seconds: Mapped[float | None] = mapped_column(default=None)
+    expected_spread: Mapped[float] = mapped_column(default=1)  # its range's top over the expected
     queue_position: Mapped[int | None] = mapped_column(default=None)
     steps_done: Mapped[int] = mapped_column(default=0)
     event_count: Mapped[int] = mapped_column(default=0)
@@ -189,6 +189,10 @@ class JobRow(Owned):
     terminal_reason: Mapped[str | None] = mapped_column(default=None)
     troubled_since: Mapped[float | None] = mapped_column(default=None)
     delete_at: Mapped[float | None] = mapped_column(default=None)  # None again once deleted
+    node_id: Mapped[str | None] = mapped_column(default=None)  # of its open attempt
+    pinned_node_id: Mapped[str | None] = mapped_column(default=None)
+    deadline_at: Mapped[float | None] = mapped_column(default=None)
+    recovery: Mapped[Json | None] = mapped_column(default=None)
 
 
 class JobDocumentsRow(Table):
@@ -201,6 +205,7 @@ class JobDocumentsRow(Table):
     planned: Mapped[Json]
     forecast: Mapped[Json]
     receipt: Mapped[Json | None] = mapped_column(default=None)
+    choices: Mapped[Json | None] = mapped_column(default=None)
 
 
 class InputRow(Table):
@@ -259,6 +264,9 @@ class AttemptRow(Table):
     outcome: Mapped[str | None] = mapped_column(default=None)  # an error's code, or "succeeded"
     message: Mapped[str | None] = mapped_column(default=None)
     is_clean: Mapped[bool] = mapped_column(default=False)
+    hourly_rate: Mapped[_Big] = mapped_column(default=0, server_default="0")
+    boot_seconds: Mapped[float] = mapped_column(default=0, server_default="0")  # of those billed
+    worker: Mapped[Json | None] = mapped_column(default=None)  # what a job that reuses it names
 
 
 class EventRow(Table):

@@ -13,9 +13,10 @@ from millpond_platform.contracts.compute import Capabilities, Catalog
 from millpond_platform.contracts.estimate import Estimate, EstimateRequest
 from millpond_platform.jobs import estimating, staging
 from millpond_platform.jobs.capabilities import capabilities, unsupported
+from millpond_platform.jobs.occupancy import Occupancy
 from millpond_platform.jobs.queue import read_queue
 from millpond_platform.jobs.service import read_stock
-from millpond_platform.pricing.offerings import catalog
+from millpond_platform.pricing.offerings import image_digest
 from millpond_platform.store import owned
 from millpond_platform.store.tables import JobRow
 from millpond_serve.routing import Calling, reply, takes
@@ -31,7 +32,8 @@ def get_capabilities() -> Response:
 @router.get("/gpu-catalog", response_model=Catalog)
 def get_gpu_catalog(call: Calling) -> Response:
     with call.service.database.reading() as session:
-        return reply(catalog(read_stock(session), read_queue(session).gpus_in_use, time.time()))
+        occupancy = Occupancy(read_stock(session), read_queue(session).running)
+    return reply(occupancy.catalog(image_digest(call.service.settings), time.time()))
 
 
 @router.post("/artifacts", **takes(ArtifactUpload, StagedArtifact))

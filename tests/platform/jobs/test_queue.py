@@ -3,15 +3,24 @@ from itertools import count
 from hypothesis import given
 from hypothesis import strategies as st
 
-from millpond_platform.jobs.queue import Queue, Ticket, fair_order
+from millpond_platform.jobs.occupancy import Ticket
+from millpond_platform.jobs.queue import Queue, fair_order
+from millpond_platform.pricing.offerings import local_stock
+from support.runs import CPU
+from support.scripted import node
 
 
 def tickets(*owners, first=1):
     """From words such as "red/ann" and "blue/cy*2", which wants two GPUs."""
     return [
-        Ticket(number, str(number), *owner.removesuffix("*2").split("/"), 1 + owner.endswith("*2"))
+        Ticket(number, str(number), *owner.removesuffix("*2").split("/"), gpus, f"local-gpu-{gpus}")
         for number, owner in enumerate(owners, first)
+        for gpus in [1 + owner.endswith("*2")]
     ]
+
+
+def machine(gpus):
+    return local_stock(CPU, [node(gpus=gpus)], 0)
 
 
 def numbers(order):
@@ -36,13 +45,13 @@ def test_a_team_that_holds_gpus_gives_way():
 
 def test_jobs_start_side_by_side_and_none_overtakes_one_that_needs_two():
     order = tickets("red/ann", "blue/cy*2", "green/di")
-    assert [numbers(Queue(order, 0).startable(gpus)) for gpus in (1, 2, 3, 4)] == [
+    assert [numbers(Queue(order, []).startable(machine(gpus))) for gpus in (1, 2, 3, 4)] == [
         [1],
         [1],
         [1, 2],
         [1, 2, 3],
     ]
-    assert Queue(order[1:], gpus_in_use=1).startable(2) == []
+    assert Queue(order[1:], running=order[:1]).startable(machine(2)) == []
 
 
 @given(
@@ -61,8 +70,8 @@ def test_a_two_gpu_job_is_not_starved_by_an_endless_stream(stream):
             waiting += [big := tickets("a/x*2", first=next(numbering))[0]]
         owner, seconds = stream[now % len(stream)]
         waiting += tickets(owner, first=next(numbering))
-        queue = Queue(fair_order(waiting, running, starts), sum(one.gpus for one in running))
-        for ticket in queue.startable(2):
+        queue = Queue(fair_order(waiting, running, starts), list(running))
+        for ticket in queue.startable(machine(2)):
             if ticket == big:
                 return
             waiting.remove(ticket)

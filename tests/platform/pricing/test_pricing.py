@@ -12,6 +12,7 @@ from millpond_platform.pricing.timing import Part, modelled_seconds
 from millpond_platform.runs.execution import choose_execution
 from millpond_platform.runs.packing import pack
 from support.runs import CPU, prepare
+from support.scripted import node
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +100,9 @@ def test_ranking_goes_by_whole_cost_and_by_finish(counted):
         rates = dataclasses.replace(
             CPU.rates, interpreter_seconds=CPU.rates.interpreter_seconds / speed
         )
-        offering = local_stock(CPU, [], hourly_usd).offerings[0].model_copy(update={"id": name})
+        offering = (
+            local_stock(CPU, [node()], hourly_usd).offerings[0].model_copy(update={"id": name})
+        )
         return Option(offering, work, forecast(work, rates, [], None), Span(wait, wait, wait))
 
     options = [option("low rate", 1, 1), option("thrifty", 1.5, 2), option("good", 3.6, 4)]

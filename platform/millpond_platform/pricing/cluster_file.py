@@ -1,0 +1,149 @@
+"""Reads the offerings from a Ray autoscaler file, and finds the mistakes that Ray lets through."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from millpond_platform.errors import ClusterError
+from millpond_platform.pricing.gpus import GPUS, Gpu
+from millpond_platform.pricing.labels import GPU_LABEL, Labels, read_labels
+from millpond_platform.pricing.offerings import OFFERING_LABEL, SIMULATED, Offering
+from millpond_platform.runs.execution import Hardware
+
+SIMULATED_PROVIDER = "millpond_serve.simulated.Provider"
+_LARGEST_BYTES = 1 << 20
+_GCP_LABEL = re.compile(r"[a-z0-9_-]{1,63}")
+_RAYS_OWN_MOST_WORKERS = 2
+
+
+class NodeType(NamedTuple):
+    name: str
+    labels: Labels
+    gpu: Gpu
+    gpus: int
+    cores: int
+    most_nodes: int
+
+
+@dataclass(frozen=True)
+class ClusterFile:
+    document: dict[str, Any]
+    node_types: tuple[NodeType, ...]  # those with GPUs
+    most_nodes: int
+
+    @property
+    def is_simulated(self) -> bool:
+        return bool(self.document["provider"].get("module") == SIMULATED_PROVIDER)
+
+    @property
+    def image_digest(self) -> str | None:
+        docker = self.document.get("docker") or {}
+        image = str(docker.get("worker_image") or docker.get("image"))
+        return next(iter(re.findall(r"@(sha256:[0-9a-f]{64})$", image)), None)
+
+    def offering(self, kind: NodeType, simulated_on: Hardware | None) -> Offering:
+        provider, labels = self.document["provider"], kind.labels
+        name = SIMULATED if simulated_on else str(provider.get("type"))
+        return Offering(
+            id=labels.offering,
+            gpu_type=kind.gpu.name,
+            gpu_count=kind.gpus,
+            provider=f"{name}-spot" if labels.is_spot else name,
+            region=labels.region or str(provider.get("region") or provider.get("location") or name),
+            hourly_rate=labels.hourly_rate,
+            hardware=kind.gpu.simulated_on(simulated_on, kind.gpus)
+            if simulated_on
+            else kind.gpu.hardware(kind.cores),
+            pool=labels.offering,
+            boot_seconds=labels.boot_seconds,
+        )
+
+
+def read_cluster_file(path: Path) -> ClusterFile:
+    document = _load(path)
+    types = _mapping(document, "available_node_types", str(path))
+    is_gcp = _mapping(document, "provider", str(path)).get("type") == "gcp"
+    most = _count(document, "max_workers", _RAYS_OWN_MOST_WORKERS, f"{path}: ")
+    if (head := document.get("head_node_type")) not in list(types):
+        raise ClusterError(f"{path}: head_node_type is {head!r}. Choose from: {list(types)}.")
+    _check_idle_timeout(document, f"{path}: ")
+    found: dict[str, NodeType] = {}
+    for name in types:
+        where = f"{path}, node type {name}"
+        entry = _mapping(types, name, f"{path}, available_node_types")
+        if is_gcp and not _GCP_LABEL.fullmatch(str(name)):
+            raise ClusterError(f"{where}: GCP makes the name a label. Use only a-z, 0-9, - and _.")
+        if not (kind := _node_type(name, entry, most, where, is_head=name == head)):
+            continue
+        if (other := found.setdefault(kind.labels.offering, kind)) is not kind:
+            raise ClusterError(
+                f"{where}: labels.{OFFERING_LABEL} is that of {other.name} too. Change one."
+            )
+    if not found:
+        raise ClusterError(f"{path}: no node type has resources.GPU and labels. Add one.")
+    return ClusterFile(document, tuple(found.values()), most)
+
+
+def _node_type(
+    name: str, entry: dict[str, Any], most: int, where: str, *, is_head: bool
+) -> NodeType | None:
+    resources, given = (_mapping(entry, key, where, {}) for key in ("resources", "labels"))
+    gpus = _count(resources, "GPU", 0, f"{where}: resources.")
+    if not gpus and OFFERING_LABEL not in given:
+        return None
+    if is_head:
+        raise ClusterError(f"{where}: resources.GPU and offerings are for workers. Move them.")
+    if gpus not in (1, 2):
+        raise ClusterError(f"{where}: resources.GPU is {gpus}. A job takes a node: give 1 or 2.")
+    labels = read_labels(given, where)
+    if not labels.gpu:
+        raise ClusterError(f"{where}: labels.{GPU_LABEL} is missing. Give: {', '.join(GPUS)}.")
+    most_nodes = _count(entry, "max_workers", most, f"{where}: ")
+    if _count(entry, "min_workers", 0, f"{where}: ") > most_nodes:
+        raise ClusterError(f"{where}: min_workers is above max_workers. Lower it.")
+    if not (cores := _count(resources, "CPU", 0, f"{where}: resources.")):
+        raise ClusterError(f"{where}: resources.CPU is missing. Give the machine's cores.")
+    _check_idle_timeout(entry, f"{where}: ")
+    return NodeType(name, labels, labels.gpu, gpus, cores, min(most_nodes, most))
+
+
+def _check_idle_timeout(section: dict[str, Any], where: str) -> None:
+    for key, least in (("idle_timeout_minutes", 1), ("idle_timeout_s", 60)):
+        if not isinstance(value := section.get(key, least), int | float) or value < least:
+            raise ClusterError(
+                f"{where}{key} is {value!r}, so a node could go while a job is starting on it. "
+                f"Give at least {least}."
+            )
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(_LARGEST_BYTES + 1)
+        if len(content) > _LARGEST_BYTES:
+            raise ClusterError(f"{path} is over 1 MiB, so it is no cluster file. Check the path.")
+        document = YAML(typ="safe", pure=True).load(content)
+    except OSError as error:
+        raise ClusterError(f"Cannot read the cluster file {path}: {error.strerror}.") from None
+    except (ValueError, YAMLError, RecursionError) as error:
+        raise ClusterError(f"{path} is not valid YAML in UTF-8: {error}") from None
+    if not isinstance(document, dict):
+        raise ClusterError(f"{path} is no cluster file: it needs available_node_types.")
+    return document
+
+
+def _mapping(section: dict[str, Any], key: str, where: str, default: Any = None) -> dict[str, Any]:
+    if not isinstance(value := section.get(key, default), dict):
+        raise ClusterError(f"{where}: {key} must be a mapping of keys to values. Add or mend it.")
+    return value
+
+
+def _count(section: dict[str, Any], key: str, default: int, where: str) -> int:
+    value = section.get(key, default)
+    if type(value) is not int or value < 0:
+        raise ClusterError(f"{where}{key} is {value!r:.80}. Give a whole number, without quotes.")
+    return value

@@ -1,0 +1,51 @@
+"""The GPUs that a cluster file can name. A node that is not up cannot be probed."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from millpond_platform.runs.execution import Hardware, Rates
+
+_MIB = 1 << 20
+_SHARE_OF_DATA_SHEET = 0.75  # what a large product or copy reaches
+_OPERATION_SECONDS, _INTERPRETER_SECONDS = 1e-5, 2e-7
+
+
+class Gpu(NamedTuple):
+    """The makers' figures, for dense products."""
+
+    name: str  # the protocol's
+    memory_mib: int
+    fp32_teraflops: float
+    bf16_teraflops: float | None
+    gigabytes_a_second: float
+
+    def hardware(self, cores: int) -> Hardware:
+        tera = 1e12 * _SHARE_OF_DATA_SHEET
+        rates = Rates(
+            fp32_flops=self.fp32_teraflops * tera,
+            bf16_flops=self.bf16_teraflops and self.bf16_teraflops * tera,
+            memory_bytes_a_second=self.gigabytes_a_second * tera / 1000,
+            operation_seconds=_OPERATION_SECONDS,
+            interpreter_seconds=_INTERPRETER_SECONDS,
+            threads=cores,
+        )
+        memory = self.memory_mib * _MIB
+        return Hardware("cuda", self.name, memory, bool(self.bf16_teraflops), cores, rates)
+
+    def simulated_on(self, machine: Hardware, count: int) -> Hardware:
+        """Its name keeps its timings apart from those of any real hardware."""
+        memory = min(machine.memory_bytes, self.memory_mib * _MIB * count)
+        return replace(machine, name=f"a simulated {self.name}", memory_bytes=memory)
+
+
+GPUS = {
+    "T4": Gpu("Tesla T4", 15_360, 8.1, None, 320),
+    "L4": Gpu("NVIDIA L4", 23_034, 30.3, 121, 300),
+    "A10G": Gpu("NVIDIA A10G", 23_028, 35, 70, 600),
+    "L40S": Gpu("NVIDIA L40S", 46_068, 91.6, 362, 864),
+    "A100-40G": Gpu("NVIDIA A100-SXM4-40GB", 40_960, 19.5, 312, 1_555),
+    "A100-80G": Gpu("NVIDIA A100-SXM4-80GB", 81_920, 19.5, 312, 2_039),
+    "A100-80G-PCIe": Gpu("NVIDIA A100 80GB PCIe", 81_920, 19.5, 312, 1_935),
+    "H100": Gpu("NVIDIA H100 80GB HBM3", 81_559, 67, 989, 3_350),
+    "H200": Gpu("NVIDIA H200", 143_771, 67, 989, 4_800),
+}

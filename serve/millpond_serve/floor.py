@@ -1,0 +1,95 @@
+"""What the reconciler knows of the hardware in one tick, and who is waiting for a node of it."""
+
+from collections.abc import Collection, Container
+from typing import Protocol
+
+from millpond_platform.jobs.lifecycle import Observation
+from millpond_platform.jobs.occupancy import Occupancy
+from millpond_platform.jobs.queue import Queue, ticket_of
+from millpond_platform.pricing.offerings import Node, Offering, Stock
+from millpond_platform.runs.folder import Placement
+from millpond_platform.store.tables import JobRow
+
+
+class NodeClaims(Protocol):
+    def claim(
+        self, job_id: str, placement: Placement, count: int, avoid: Collection[str]
+    ) -> str | None: ...
+
+    def release(self, job_id: str) -> None: ...
+
+    def keep_only(self, job_ids: Container[str]) -> None: ...
+
+
+class Cluster(Protocol):
+    @property
+    def claims(self) -> NodeClaims: ...
+
+    def stock(self) -> Stock: ...
+
+    def observe(self, attempt_id: str | None) -> Observation: ...
+
+    def submit(self, attempt_id: str, job: JobRow, folder: str, attempt: int) -> None: ...
+
+    def end(self, attempt_id: str) -> None: ...
+
+
+class Floor:
+    def __init__(
+        self, stock: Stock, queue: Queue, claims: NodeClaims, waiting_since: dict[str, float]
+    ) -> None:
+        """A wait lasts as long as its claim, so a new reconciler starts both afresh."""
+        self.stock, self._claims, self._waited_since = stock, claims, waiting_since
+        self.occupancy = Occupancy(stock, queue.running)
+        self.turns = {ticket.id for ticket in queue.startable(stock)}
+        self.waiting_since: dict[str, float] = {}
+
+    def offering_of(self, job: JobRow) -> Offering | None:
+        return self.stock.find(job.offering_id)
+
+    def has_lost_node(self, job: JobRow) -> bool:
+        name = job.node_id or job.pinned_node_id
+        return name is not None and name not in self.stock.live_node_ids
+
+    def is_short(self, job: JobRow) -> bool:
+        """Whether its offering has nothing for it, and will have nothing soon."""
+        offering = self.offering_of(job)
+        return not job.node_id and (not offering or self.occupancy.is_out_of_stock(offering))
+
+    def needs_a_look(self, job: JobRow) -> bool:
+        """For a job in the queue."""
+        is_pinned = job.pinned_node_id is not None
+        return (
+            job.id in self.turns
+            or job.troubled_since is not None
+            or is_pinned
+            or self.is_short(job)
+        )
+
+    def asked_at(self, job: JobRow, now: float) -> float:
+        return self._waited_since.get(job.id, now)
+
+    def find_node(self, job: JobRow, offering: Offering, now: float) -> Node | None:
+        """Claims one. The claim stays while there is none, and for this tick only."""
+        if self.occupancy.is_taken(offering, job.id) and not job.pinned_node_id:
+            self.waiting_since[job.id] = now  # behind other jobs, which is queueing
+            self._claims.release(job.id)
+            return None
+        self.waiting_since[job.id] = self.asked_at(job, now)
+        placement = offering.placement
+        if job.pinned_node_id:  # for which the autoscaler can launch nothing
+            placement = placement.on_node(job.pinned_node_id)
+        full = self.occupancy.full_nodes(offering, job.id)
+        count = offering.gpu_count
+        if not offering.has_gpus:  # any node has CPUs, but only one has been probed
+            placement = placement.on_node(self.stock.nodes[0].id)
+        node = self.stock.node(self._claims.claim(job.id, placement, count, full))
+        if not node or node.id in full:
+            return None
+        del self.waiting_since[job.id]
+        return node
+
+    def settle(self, job: JobRow) -> None:
+        """For a job that has its node: the books now keep others off it."""
+        self.occupancy.take(ticket_of(job))
+        self._claims.release(job.id)

@@ -1,0 +1,171 @@
+"""Ray's real autoscaler, a bucket and a gated model. The tests share one service, in this order."""
+
+import json
+import os
+import re
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from millpond import InputError
+from support.bucket import CREDENTIALS, running_bucket
+from support.cluster import wait_until
+from support.hub import gated_hub
+from support.service import Member
+from support.serving import Serving
+
+EXAMPLE = Path(__file__).parents[2] / "examples/simulated-cluster.yaml"
+TOKEN = "hf_theOperatorsOwn"
+SHORT = {"model": "acme/gated", "max_usd": 1, "max_steps": 2}
+ENDLESS = {"model": "acme/gated", "max_usd": 1, "epochs": 100, "batch_size": 1}
+
+
+@pytest.fixture(scope="module")
+def hub(tiny_model):
+    with gated_hub(tiny_model, TOKEN) as found:
+        yield found
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    with running_bucket() as bucket:
+        yield bucket
+
+
+@pytest.fixture(scope="module")
+def serving(tmp_path_factory, hub, bucket):
+    folder = tmp_path_factory.mktemp("simulated")
+    environment = os.environ | CREDENTIALS | {"MILLPOND_STORAGE": bucket.url}
+    environment |= {"HF_ENDPOINT": hub[0], "HF_TOKEN": TOKEN, "HF_HUB_OFFLINE": "0"}
+    environment |= {
+        "HF_HUB_CACHE": str(folder / "hub"),
+        "MILLPOND_DOWNLOAD_BYTES_A_SECOND": "1000000000",
+    }
+    with Serving(folder / "home", "--cluster", EXAMPLE, environment=environment) as serving:
+        yield serving
+
+
+@pytest.fixture(scope="module")
+def client(serving):
+    with closing(Member(serving.url, serving.key, "default")) as member:
+        yield member.client
+
+
+def launches(serving):
+    """By node type, from the autoscaler's own log."""
+    log = (serving.ray_folder() / "session_latest/logs/monitor.log").read_text()
+    found = re.findall(r"Launched (\d+) nodes of type ([\w-]+)", log)
+    return Counter(kind for count, kind in found for _ in range(int(count)))
+
+
+def gpu_nodes(serving):
+    nodes = serving.listed("nodes")
+    return [node for node in nodes if node["state"] == "ALIVE" and not node["is_head_node"]]
+
+
+def told(client, job, kind):
+    return [event.data for event in client.events(job.id) if event.type == kind]
+
+
+def succeeds(client, job):
+    ended = client.wait(job.id, timeout=400)
+    assert ended.state == "succeeded", ended
+    return told(client, job, "gpu_allocation_state")[-1]
+
+
+def test_a_stock_out_moves_an_automatic_job(serving, client, sums, hub, bucket, tmp_path):
+    offered = client.gpus().offerings
+    assert {one.availability_id: one.provider for one in offered} == dict.fromkeys(
+        ["sim-l4-1", "sim-h100-1", "sim-h100-2", "sim-a100-1"], "simulated"
+    )
+    pick = client.estimate(sums, objective="economical", **SHORT).gpu.resolved.availability_id
+    assert (pick, gpu_nodes(serving), "model.safetensors" in hub[1]) == ("sim-a100-1", [], False)
+
+    job = client.submit(sums, objective="economical", **SHORT)
+    allocation = succeeds(client, job)
+
+    assert [(one["from"], one["to"]) for one in told(client, job, "gpu_fallback")] == [
+        ("sim-a100-1", "sim-l4-1")
+    ]
+    [node] = gpu_nodes(serving)
+    assert (allocation["physicalWorkerId"], allocation["gpuType"]) == (node["node_id"], "NVIDIA L4")
+    assert launches(serving) == {"sim-l4-1": 1}
+    assert "sim-a100-1" not in [one.availability_id for one in client.gpus().offerings]
+    assert client.estimate(sums, gpu="sim-a100-1", **SHORT).gpu.availability == "unavailable"
+
+    client.download(job.id, tmp_path)
+    weights = f"runs/millpond/teams/default/jobs/{job.id}/adapter/adapter_model.safetensors"
+    with bucket.files.open_input_file(weights) as stored:
+        assert stored.read() == (tmp_path / "adapter/adapter_model.safetensors").read_bytes()
+    shown = [serving.ask_ray(path) for path in ("/api/jobs/", "/api/train/v2/runs/v1")]
+    assert TOKEN not in json.dumps([*shown, serving.listed("runtime_envs")])
+    assert not [
+        one for one in serving.home.glob("millpond.db*") if TOKEN.encode() in one.read_bytes()
+    ]
+
+
+def test_reuse_launches_nothing_even_behind_another_job(serving, client, sums, hub):
+    source = next(client.jobs()).job
+    ahead = client.submit(sums, gpu="sim-l4-1", **ENDLESS)
+    wait_until(lambda: told(client, ahead, "gpu_allocation_state"))
+    job = client.submit(sums, reuse=source.id, **SHORT)
+    wait_until(lambda: client.job(ahead.id).rollout_progress.groups_completed)
+    assert client.job(job.id).state == "queued"
+    client.cancel(ahead.id)
+
+    worker = succeeds(client, job)["physicalWorkerId"]
+    assert worker == told(client, source, "gpu_allocation_state")[0]["physicalWorkerId"]
+    assert (launches(serving), hub[1].count("model.safetensors")) == ({"sim-l4-1": 1}, 1)
+
+
+def test_two_gpus_are_two_workers_on_one_node_and_outlive_a_killed_driver(serving, client, sums):
+    job = client.submit(sums, gpu="sim-h100-2", **SHORT)
+
+    def workers():
+        ours = (one for one in serving.listed("actors") if one["class_name"] == "RayTrainWorker")
+        return [one["node_id"] for one in ours if one["state"] == "ALIVE"]
+
+    wait_until(lambda: len(workers()) == 2)
+    [first] = told(client, job, "gpu_allocation_state")
+    assert (workers(), first["gpuCount"]) == ([first["physicalWorkerId"]] * 2, 2)
+    psutil.Process(int(serving.ask_ray(f"/api/jobs/{job.id}-1")["driver_info"]["pid"])).kill()
+
+    assert succeeds(client, job) == first
+    assert (client.result(job.id).execution.workers, launches(serving)["sim-h100-2"]) == (2, 1)
+
+
+def test_train_under_ray_job_submit(serving, sums, bucket):
+    def train(name, *flags, **variables):
+        out = bucket.url.replace("?", f"/{name}?")
+        flags = ["--model", SHORT["model"], "--max-steps", 1, "--out", out, *flags]
+        return serving.submit_to_ray("train", sums, *flags, **variables)
+
+    refused = train("head")
+    assert "exit code 2" in refused
+    assert re.search("scale from zero.*sim-l4-1.*sim-h100-1.*sim-h100-2.*sim-a100-1", refused)
+    assert "succeeded" in train("h100", "--gpu", "sim-h100-1")
+    assert launches(serving)["sim-h100-1"] == 1
+    waited = train("a100", "--gpu", "sim-a100-1", MILLPOND_WORKER_WAIT_SECONDS="20")
+    assert "did not give a node of sim-a100-1 within 20 seconds" in waited
+
+
+def test_a_manual_job_waits_out_a_stock_out_and_all_returns_to_zero(serving, client, sums):
+    source, before = next(client.jobs()).job, launches(serving)
+    job = client.submit(sums, gpu="sim-a100-1", max_seconds=50, **SHORT)
+    wait_until(lambda: "out of stock" in client.job(job.id).phase)
+    ended = client.wait(job.id, timeout=120)
+    assert ended.terminal_reason.startswith("workers_unavailable: No node of sim-a100-1")
+    assert (ended.accrued_spend_usd, launches(serving)) == (0, before)
+
+    wait_until(lambda: not gpu_nodes(serving))
+    assert serving.leftovers() == []
+    assert (
+        "(no resource demands)"
+        in serving.ask_ray("/api/cluster_status?format=1")["data"]["clusterStatus"]
+    )
+    with pytest.raises(InputError, match="has gone"):
+        client.submit(sums, reuse=source.id, **SHORT)
+    assert serving.stop() == 0

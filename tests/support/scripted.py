@@ -1,0 +1,152 @@
+"""A script in the place of Ray, its autoscaler and its trainers."""
+
+import secrets
+from dataclasses import dataclass, replace
+
+from millpond_platform.jobs.lifecycle import Observation, RayJob
+from millpond_platform.pricing.offerings import Node, Pool, Stock, local_stock
+from millpond_platform.runs import events
+from millpond_platform.runs.folder import RunFolder
+from support.runs import CPU
+
+
+@dataclass
+class ScriptedAttempt:
+    folder: RunFolder
+    number: int
+    clock: object
+    ended_at: float | None = None
+    is_clean: bool = True
+    was_told_to_end: bool = False
+
+    def __post_init__(self):
+        self.run = self.folder.run()
+        self._writer = events.EventWriter(self.folder.storage, self.number)
+
+    def train(self, first, last, **figures):
+        start = events.Started(
+            from_step=first - 1, execution=self.run.execution, base_weight_bytes=1
+        )
+        self.emit(events.Placed(), start)
+        self.step(first, last, **figures)
+
+    def step(self, first, last, tokens=10, seconds=1e-3):
+        figures = {"gradient_norm": 1, "learning_rate": 0.1, "tokens": tokens, "seconds": seconds}
+        for step in range(first, last + 1):
+            self.emit(events.Stepped(step=step, loss=1 / step, peak_memory_bytes=1, **figures))
+
+    def emit(self, *emitted):
+        for event in emitted:
+            self._writer.emit(event)
+        self._writer.flush()
+
+    def publish(self, step, out_of_time=False):
+        self.folder.checkpoints(self.run.plan).save(step, self.number, self.run.execution, b"state")
+        self.folder.storage.write("adapter/adapter_model.safetensors", b"weights")
+        self.emit(
+            events.Published(step=step, adapter_sha256="a" * 64, loss=1, out_of_time=out_of_time)
+        )
+
+    def end(self, error=None):
+        self.folder.end_attempt(self.run.plan, error)
+        self.die()
+
+    def succeed(self, **figures):
+        steps = self.run.plan.schedule.steps
+        self.train(1, steps, **figures)
+        self.publish(steps)
+        self.emit(events.Timed(part="publication", seconds=1, ended_at=self.clock() - 2))
+        self.end()
+
+    def die(self):
+        self.ended_at = self.clock()
+
+
+def node(name="here", pool="", gpus=0, **more):
+    digest = f"sha256:{'d' * 64}"
+    return Node(id=name, instance_id=f"i-{name}", image_digest=digest, pool=pool, gpus=gpus, **more)
+
+
+class ScriptedCloud:
+    """The offerings of a cluster file. A node comes only when the test says so."""
+
+    def __init__(self, file, clock):
+        self.file, self.clock = file, clock
+        self.nodes, self.failing = [], set()
+
+    def launch(self, pool, seconds_ago=0):
+        [kind] = [one for one in self.file.node_types if one.labels.offering == pool]
+        name = f"{pool}-{secrets.token_hex(4)}"
+        self.nodes.append(node(name, pool, kind.gpus, launched_at=self.clock() - seconds_ago))
+        return self.nodes[-1]
+
+    def stock(self):
+        file = self.file
+        return Stock(
+            offerings=[
+                file.offering(kind, CPU if file.is_simulated else None) for kind in file.node_types
+            ],
+            pools={
+                kind.labels.offering: Pool(
+                    most_gpus=kind.most_nodes * kind.gpus,
+                    is_autoscaled=True,
+                    cannot_grow=kind.labels.offering in self.failing,
+                )
+                for kind in file.node_types
+            },
+            nodes=self.nodes,
+            most_autoscaled_nodes=file.most_nodes,
+        )
+
+
+class ScriptedClaims:
+    def __init__(self, ray):
+        self._ray, self.open = ray, {}
+
+    def claim(self, job_id, placement, count, avoid):
+        self.open[job_id] = placement.labels
+        for one in self._ray.stock().nodes:
+            labels = {"ray.io/node-id": one.id, "millpond.io/offering": one.pool}
+            if placement.labels.items() <= labels.items() and one.id not in avoid:
+                return None if one.id in self._ray.taken_by_others else one.id
+        return None
+
+    def release(self, job_id):
+        self.open.pop(job_id, None)
+
+    def keep_only(self, job_ids):
+        self.open = {name: labels for name, labels in self.open.items() if name in job_ids}
+
+
+class ScriptedRay:
+    def __init__(self, clock, gpus, hourly_usd):
+        self.clock, self.gpus, self.hourly_usd = clock, gpus, hourly_usd
+        self.hardware, self.cloud = CPU, None
+        self.claims, self.taken_by_others = ScriptedClaims(self), set()
+        self.session = "first"
+        self.attempts = {}
+
+    def restart(self):
+        self.session, self.attempts = f"after {self.session}", {}
+
+    def stock(self):
+        if self.cloud:
+            return self.cloud.stock()
+        return local_stock(self.hardware, [node(gpus=self.gpus)], self.hourly_usd)
+
+    def observe(self, attempt_id):
+        seen, attempt = Observation(self.session), self.attempts.get(attempt_id)
+        if attempt is None:
+            return seen
+        if attempt.ended_at is None:
+            return replace(seen, ray_job=RayJob.ACTIVE)
+        return replace(
+            seen, ray_job=RayJob.ENDED, ended_at=attempt.ended_at, is_clean=attempt.is_clean
+        )
+
+    def submit(self, attempt_id, job, folder, attempt):
+        assert attempt_id not in self.attempts
+        self.attempts[attempt_id] = ScriptedAttempt(RunFolder(folder), attempt, self.clock)
+
+    def end(self, attempt_id):
+        self.attempts[attempt_id].was_told_to_end = True

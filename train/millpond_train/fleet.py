@@ -1,0 +1,199 @@
+"""Reads what a Ray cluster can offer: by its cluster file, else its labels, else its GPUs."""
+
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.autoscaler.v2.sdk import get_cluster_status
+from ray.exceptions import RayError
+
+from millpond_platform.errors import ClusterError
+from millpond_platform.pricing.cluster_file import ClusterFile, read_cluster_file
+from millpond_platform.pricing.labels import Labels, read_labels
+from millpond_platform.pricing.offerings import (
+    OFFERING_LABEL,
+    UNLABELLED,
+    Node,
+    Offering,
+    Pool,
+    Stock,
+    gpu_type_of,
+    image_digest,
+    local_stock,
+    shares_of,
+)
+from millpond_platform.runs.execution import Hardware
+from millpond_platform.runs.folder import NODE_LABEL
+from millpond_platform.settings import Settings, read_settings
+
+_SECONDS_TO_PROBE = 300
+_SECONDS_TO_ANSWER = 5
+_RayNode = dict[str, Any]
+
+
+class Fleet:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._file = read_cluster_file(settings.cluster) if settings.cluster else None
+        self._hardware: dict[str, Hardware] = {}
+        self._asked: dict[str, Any] = {}
+        self._nodes: dict[str, Node] = {}
+        self._launching_since: dict[str, float] = {}
+        self._failed_at: dict[str, float] = {}
+        self._fixed: dict[str, tuple[Offering, ...]] = {}
+        self._complaints: set[str] = set()
+
+    def stock(self) -> Stock:
+        known = ray.nodes()
+        alive = sorted((node for node in known if node["Alive"]), key=_size, reverse=True)
+        names = {node["NodeID"] for node in alive}
+        self._nodes = {name: node for name, node in self._nodes.items() if name in names}
+        silent = tuple(sorted(names - self._nodes.keys()))
+        return self._offered(known, alive).model_copy(update={"silent_node_ids": silent})
+
+    def _offered(self, known: Sequence[_RayNode], alive: Sequence[_RayNode]) -> Stock:
+        labelled = [node for node in alive if _pool(node) and _size(node)[0]]
+        if self._file:
+            return self._autoscaled(self._file, labelled)
+        if self._fixed or any(map(_pool, known)):  # so never the head, though all GPUs be away
+            return self._of_fixed_machines(labelled)
+        hardware = self._probed(alive[0]["NodeID"], alive[0]["NodeID"])
+        usable = [node for node in alive if _size(node)[0]] or alive[:1]
+        nodes = self._described(usable, patience=_SECONDS_TO_PROBE)
+        return local_stock(hardware, nodes, self._settings.hourly_usd)
+
+    def _autoscaled(self, file: ClusterFile, alive: Sequence[_RayNode]) -> Stock:
+        here = ray.get_runtime_context()
+        machine = self._probed(here.get_node_id(), UNLABELLED) if file.is_simulated else None
+        pools = {kind.name: kind.labels.offering for kind in file.node_types}
+        nodes = self._described([node for node in alive if _pool(node) in pools.values()])
+        status, now = get_cluster_status(here.gcs_address), time.time()
+        for launch in status.failed_launches:
+            pool, at = pools.get(launch.ray_node_type_name), launch.failed_ts_s or 0
+            if pool and at > self._failed_at.get(pool, 0):
+                self._failed_at[pool] = at
+                self._launching_since.pop(pool, None)
+        # Only an instance that the cloud has granted shows that the stock is back.
+        granted = {pools.get(node.ray_node_type_name) for node in status.pending_nodes}
+        granted |= {_pool(node) for node in alive if node["NodeID"] not in self._nodes}
+        asked = {pools.get(launch.ray_node_type_name) for launch in status.pending_launches}
+        self._launching_since = {
+            pool: self._launching_since.get(pool, now) for pool in granted | asked if pool
+        }
+
+        def has_failed(pool: str) -> bool:
+            failed_at = self._failed_at.get(pool, 0)
+            is_back = any(node.pool == pool and node.launched_at > failed_at for node in nodes)
+            is_recent = now - failed_at < self._settings.stock_out_seconds
+            return is_recent and not is_back and pool not in granted
+
+        return Stock(
+            offerings=tuple(file.offering(kind, machine) for kind in file.node_types),
+            pools={
+                kind.labels.offering: Pool(
+                    most_gpus=kind.most_nodes * kind.gpus,
+                    is_autoscaled=True,
+                    cannot_grow=not kind.most_nodes or has_failed(kind.labels.offering),
+                )
+                for kind in file.node_types
+            },
+            nodes=nodes,
+            most_autoscaled_nodes=file.most_nodes,
+        )
+
+    def _of_fixed_machines(self, alive: Sequence[_RayNode]) -> Stock:
+        sound = [(node, labels) for node in alive if (labels := self._labels_of(node))]
+        for node, labels in reversed(sound):  # the largest has the last word
+            gpus, hardware = int(_size(node)[0]), self._probed(node["NodeID"], labels.offering)
+            whole = Offering(
+                id=labels.offering,
+                gpu_type=gpu_type_of(hardware),
+                gpu_count=gpus,
+                provider="fixed",
+                region=labels.region or "local",
+                hourly_rate=labels.hourly_rate,
+                hardware=hardware,
+                pool=labels.offering,
+            )
+            self._fixed[whole.pool] = shares_of(whole, whole.hourly_rate // gpus, numbered=gpus > 1)
+        nodes = self._described([node for node, _ in sound], patience=_SECONDS_TO_ANSWER)
+        sizes = {pool: sum(n.gpus for n in nodes if n.pool == pool) for pool in self._fixed}
+        return Stock(
+            offerings=tuple(one for shares in self._fixed.values() for one in shares),
+            pools={
+                pool: Pool(most_gpus=size, cannot_grow=not size) for pool, size in sizes.items()
+            },
+            nodes=nodes,
+        )
+
+    def _labels_of(self, node: _RayNode) -> Labels | None:
+        """One machine's mistake takes no other out of service."""
+        ours = {key: value for key, value in node["Labels"].items() if key.startswith("millpond")}
+        try:
+            return read_labels(ours, f"The node {node['NodeManagerHostname']}")
+        except ClusterError as error:
+            if str(error) not in self._complaints:
+                self._complaints.add(str(error))
+                logging.getLogger("ray.serve").error("%s It is not offered.", error)
+            return None
+
+    def _described(self, alive: Iterable[_RayNode], patience: float = 0) -> tuple[Node, ...]:
+        """A node counts once it has said what it runs, which shows too that it can run anything."""
+        wanted = {node["NodeID"]: node for node in alive}
+        self._asked = {
+            name: self._asked.get(name) or _on(name, _identify)
+            for name in wanted.keys() - self._nodes.keys()
+        }
+        for name, answer in list(self._asked.items()):
+            if ray.wait([answer], timeout=patience)[0]:
+                del self._asked[name]
+                with suppress(RayError):  # it is asked again
+                    self._nodes[name] = self._node(wanted[name], *ray.get(answer))
+        return tuple(self._nodes[name] for name in wanted if name in self._nodes)
+
+    def _node(self, node: _RayNode, instance: str, digest: str) -> Node:
+        return Node(
+            id=node["NodeID"],
+            instance_id=instance,
+            image_digest=(self._file and self._file.image_digest) or digest,
+            pool=_pool(node),
+            gpus=int(_size(node)[0]),
+            launched_at=self._launching_since.get(_pool(node), time.time()) if self._file else 0,
+        )
+
+    def _probed(self, node: str, key: str) -> Hardware:
+        if key not in self._hardware:
+            # It takes no GPU, since jobs may hold them all, and yet must see them.
+            seeing = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+            task = _on(node, _probe, runtime_env={"env_vars": seeing})
+            self._hardware[key] = ray.get(task, timeout=_SECONDS_TO_PROBE)
+        return self._hardware[key]
+
+
+def _pool(node: _RayNode) -> str:
+    return str(node["Labels"].get(OFFERING_LABEL, UNLABELLED))
+
+
+def _size(node: _RayNode) -> tuple[float, float]:
+    return node["Resources"].get("GPU", 0), node["Resources"].get("CPU", 0)
+
+
+def _on(node: str, work: Any, **options: Any) -> Any:
+    remote = ray.remote(num_cpus=0, max_calls=1, label_selector={NODE_LABEL: node}, **options)
+    return remote(work).remote()
+
+
+def _identify() -> tuple[str, str]:
+    instance = os.environ.get("RAY_CLOUD_INSTANCE_ID") or socket.gethostname()
+    return instance, image_digest(read_settings())
+
+
+def _probe() -> Hardware:
+    from millpond_train.hardware import probe  # torch stays out of the caller
+
+    return probe()
