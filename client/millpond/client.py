@@ -1,6 +1,7 @@
 """The Python client of the service."""
 
 import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -9,8 +10,10 @@ from urllib.parse import quote
 
 from pydantic.alias_generators import to_camel
 
+from millpond import parents
 from millpond.connection import Connection
 from millpond.download import download_outputs
+from millpond.recovery import recovery_request
 from millpond_platform.contracts.canonical import file_sha256
 from millpond_platform.contracts.compute import Catalog, Objective
 from millpond_platform.contracts.estimate import Estimate
@@ -27,8 +30,11 @@ from millpond_platform.contracts.job import (
     Outputs,
 )
 from millpond_platform.contracts.quote import Identity, Quote, Usage
+from millpond_platform.contracts.recipe import AdapterMode
+from millpond_platform.contracts.recovery import MOST_SECONDS
 from millpond_platform.contracts.submission import Submission
 from millpond_platform.errors import ConflictError, DataError, ServiceError
+from millpond_platform.runs.lineage import adapter_folder, read_folder
 from millpond_platform.runs.result import Result
 
 __all__ = ["Client", "Job"]
@@ -79,6 +85,9 @@ class Options(TypedDict, total=False):
     checkpoint_every: int
     samples: int
     reference: bool
+    deterministic: bool
+    resume_from: str
+    adapter_mode: AdapterMode
 
 
 class Client:
@@ -204,6 +213,28 @@ class Client:
         """Ends the job after its current step, with an adapter."""
         return self._control(job_id, "/stop-after-group")
 
+    def recover(
+        self,
+        job_id: str,
+        *,
+        max_usd: float,
+        max_seconds: int = MOST_SECONDS,
+        checkpoint: str | None = None,
+        evaluation_only: bool = False,
+        evaluation_gpu: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> Job:
+        """A new job, which goes on from a checkpoint of one that has ended: by default its last."""
+        asked = {
+            "idempotencyKey": idempotency_key or str(uuid.uuid4()),
+            "maximumSpendUsd": max_usd,
+            "maximumWallSeconds": max_seconds,
+            **({"mode": "evaluation_only"} if evaluation_only else {}),
+            **({"evaluationGpuType": evaluation_gpu} if evaluation_gpu else {}),
+        }
+        request = recovery_request(self.job(job_id), self.outputs(job_id), asked, checkpoint)
+        return self._connection.post(Job, _route(job_id, "/recover"), json=request)
+
     def download(self, job_id: str, out: str | PathLike[str]) -> list[Path]:
         """Writes `adapter/`, `metrics.jsonl` and `result.json`, verified against the receipt."""
         listed = self.outputs(job_id)
@@ -233,15 +264,33 @@ class Client:
             "trainingFile": self._uploaded(data),
             "validationFile": self._uploaded(settings.pop("held_out", None) or ()) or None,
         }
+        if (parent := settings.pop("resume_from", None)) is not None:
+            if not settings.get("recipe"):
+                mode = settings.get("adapter_mode")
+                settings = parents.inherited(parent_settings(self, parent), mode) | settings
+            draft["resumeFrom"] = (
+                parent if parents.is_job(parent) else self._uploaded_parent(parent)
+            )
         draft["exportApproved"] = settings.pop("export_approved", True)
         for key in ("model", "recipe", "name", "idempotency_key", "retention_days", "gpu", "reuse"):
             draft[to_camel(key)] = settings.pop(key, None)
         draft["settings"] = {to_camel(key): value for key, value in settings.items()}
         return self._connection.post(Submission, "/v1/millpond/submissions", json=draft)
 
+    def _uploaded_parent(self, folder: str) -> str:
+        with parents.archived(folder) as archive:
+            return self.upload(archive).id
+
     def _uploaded(self, data: Data) -> list[str]:
         files = [data] if isinstance(data, str | PathLike | File) else data
         return [(file if isinstance(file, File) else self.upload(file)).id for file in files]
+
+
+def parent_settings(client: Client, name: str) -> dict[str, Any]:
+    if parents.is_job(name):
+        outputs = client.outputs(name).outputs
+        return next((one.metadata for one in outputs if one.kind == "adapter"), {})
+    return parents.settings_of(read_folder(adapter_folder(name)))
 
 
 def _route(job_id: str, rest: str = "", family: str = "training") -> str:

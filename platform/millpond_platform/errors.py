@@ -35,6 +35,10 @@ class FolderError(InputError):
     code = "invalid_run_folder"
 
 
+class ParentError(InputError):
+    code = "invalid_parent"
+
+
 class ClusterError(InputError):
     code = "invalid_cluster"
 
@@ -93,9 +97,8 @@ class OutOfMemoryError(RunError):
     @classmethod
     def of(cls, token_budget: int) -> "OutOfMemoryError":
         return cls(
-            f"A worker ran out of memory with a budget of {token_budget:,} tokens. Free some, or "
-            "start again with a lower --max-length, or with millpond.tokenBudget or "
-            "millpond.activationCheckpointing in the recipe."
+            f"A worker ran out of memory with a budget of {token_budget:,} tokens. The next "
+            "attempt takes half; if that is not enough, lower --max-length, or use a larger GPU."
         )
 
 
@@ -139,6 +142,14 @@ class RunInterruptedError(RunError):
     @classmethod
     def of(cls, folder: object) -> "RunInterruptedError":
         return cls(f"The run was interrupted. {how_to_go_on(folder)}")
+
+
+class HungError(RunError):
+    code = "worker_hung"
+
+    @classmethod
+    def of(cls, seconds: float, folder: object) -> "HungError":
+        return cls(f"Training did nothing for {seconds:,.0f} seconds. {how_to_go_on(folder)}")
 
 
 class WorkerLostError(RunError):

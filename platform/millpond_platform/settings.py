@@ -30,6 +30,7 @@ class Settings(BaseSettings):
     hourly_usd: Annotated[float, Field(ge=0, le=100_000)] = 0
     download_bytes_a_second: NonNegativeInt = 50_000_000
     cluster: Annotated[Path, AfterValidator(_absolute)] | None = None
+    hang_seconds: PositiveFloat = 60
     stock_out_seconds: PositiveFloat = 300
     image_digest: Annotated[str, Field(pattern="^sha256:[a-f0-9]{64}$")] | None = None
 

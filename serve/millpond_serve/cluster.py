@@ -26,6 +26,7 @@ class RayCluster:
         self._environment = {
             **environment,
             "MILLPOND_WORKER_WAIT_SECONDS": str(settings.worker_wait_seconds),
+            "MILLPOND_HANG_SECONDS": str(settings.hang_seconds),
             "RAY_JOB_STOP_WAIT_TIME_S": str(SECONDS_TO_END),
         }
         # By address: left to look for itself, the client may find another Ray on this machine.

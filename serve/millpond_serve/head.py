@@ -94,7 +94,7 @@ def _simulating(path: Path, folder: Path, port: int) -> tuple[list[str], dict[st
     return ["--num-cpus=0", "--num-gpus=0", f"--autoscaling-config={config}"], {
         **local_head_environment(),
         "AUTOSCALER_UPDATE_INTERVAL_S": "1",
-        "CUDA_VISIBLE_DEVICES": "",
+        "CUDA_VISIBLE_DEVICES": "998,999",  # two for Ray to count, and none for CUDA to find
         "MILLPOND_CLUSTER": str(path),  # for `millpond train` under `ray job submit`
     }
 

@@ -28,6 +28,7 @@ _STATUSES = {
     "insufficient_funds": 402,
     "team_mismatch": 403,
     "placement_owner_mismatch": 403,
+    "not_job_owner": 403,
     "export_not_approved": 403,
     "route_not_found": 404,
     "method_not_allowed": 405,

@@ -157,6 +157,9 @@ class Steward:
             events = list(reader.read_new())
             if seen.ray_job is not RayJob.ACTIVE:
                 seen = replace(seen, result=self._folder.result())
+            elif beat := self._folder.run.last_beat(attempt.number):
+                is_frozen = self._clock() - beat > 2 * self._service.settings.hang_seconds
+                seen = replace(seen, is_driver_frozen=is_frozen)
         except (OSError, ValueError, FolderError):  # Ray can still be told to end it
             self._log_trouble()
             events, seen = [], replace(seen, is_readable=False)

@@ -70,7 +70,7 @@ def test_each_field_that_cannot_be_honoured_is_refused_by_name(pond, tiny):
             "unsupported_execution_mode",
             "job.executionMode",
         ),
-        ({"job.resumeFrom": ref("adapter")}, 422, "unsupported_feature", "job.resumeFrom"),
+        ({"job.resumeFrom": ref("adapter")}, 404, "job_not_found", "job.resumeFrom"),
         ({"physicalPlacement": PLACEMENT}, 404, "job_not_found", "physicalPlacement.sourceJobId"),
         (capability("teleport"), 422, "unsupported_capability", "requestedCapabilities.1"),
         (

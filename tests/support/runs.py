@@ -12,6 +12,7 @@ from millpond_platform.data.request import DataRequest
 from millpond_platform.observer import Observer
 from millpond_platform.runs.execution import Hardware, Rates, choose_execution
 from millpond_platform.runs.folder import Placement, Run, RunFolder
+from millpond_platform.runs.lineage import adapter_folder, read_folder
 from millpond_platform.runs.prepare import check, make_plan
 from millpond_platform.runs.request import build_recipe
 from millpond_platform.settings import Settings
@@ -26,7 +27,9 @@ CPU = Hardware(
 )
 
 
-def prepare(model, data, *, recipe=None, held_out=(), template=None, scratch=None, **flags):
+def prepare(
+    model, data, *, recipe=None, held_out=(), template=None, scratch=None, parent=None, **flags
+):
     file = None
     if recipe:
         file = scratch.with_name(f"{scratch.name}-recipe.json")
@@ -38,7 +41,12 @@ def prepare(model, data, *, recipe=None, held_out=(), template=None, scratch=Non
     )
     request = DataRequest([data], held_out)
     checked = check(built, request, Settings(), Observer())
-    return checked, make_plan(checked, skip_bad_rows=False, observer=Observer())
+    return checked, make_plan(
+        checked,
+        skip_bad_rows=False,
+        observer=Observer(),
+        parent=parent and read_folder(adapter_folder(str(parent))),
+    )
 
 
 def make_run(path, model, data, **options):
@@ -55,7 +63,7 @@ def make_run(path, model, data, **options):
         placement=Placement(resource="CPU"),
     )
     folder = RunFolder(str(path))
-    folder.create(run, prepared.train, prepared.held_out, prepared.template)
+    folder.create(run, prepared.train, prepared.held_out, prepared.template, prepared.parent)
     return folder
 
 

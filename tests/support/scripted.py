@@ -3,6 +3,9 @@
 import secrets
 from dataclasses import dataclass, replace
 
+import numpy as np
+from safetensors.numpy import save
+
 from millpond_platform.jobs.lifecycle import Observation, RayJob
 from millpond_platform.pricing.offerings import Node, Pool, Stock, local_stock
 from millpond_platform.runs import events
@@ -40,8 +43,12 @@ class ScriptedAttempt:
             self._writer.emit(event)
         self._writer.flush()
 
+    def save(self, step):
+        state = save({"weight/a": np.full((2, 2), step, np.float32)})
+        self.folder.checkpoints(self.run.plan).save(step, self.number, self.run.execution, state)
+
     def publish(self, step, out_of_time=False):
-        self.folder.checkpoints(self.run.plan).save(step, self.number, self.run.execution, b"state")
+        self.save(step)
         self.folder.storage.write("adapter/adapter_model.safetensors", b"weights")
         self.emit(
             events.Published(step=step, adapter_sha256="a" * 64, loss=1, out_of_time=out_of_time)

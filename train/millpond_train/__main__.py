@@ -1,6 +1,9 @@
 """The Ray job that the service submits: `python -m millpond_train FOLDER ATTEMPT`."""
 
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from millpond_platform.runs.folder import RunFolder
 from millpond_platform.settings import read_settings
@@ -8,20 +11,47 @@ from millpond_train.cluster import SharedRay, joined
 from millpond_train.process import exit_at
 
 _SECONDS_FOR_RAY_TO_NOTICE = 3.5
+_SECONDS_FOR_WORKERS = 180
+_BEATS_A_HANG = 6
 
 
 def main(location: str, attempt: int) -> int:
-    folder, wait_seconds = RunFolder(location), read_settings().worker_wait_seconds
-    run = folder.run()
+    folder, settings = RunFolder(location), read_settings()
+    run = folder.run(attempt)
     if run.cap:
         exit_at(run.cap.deadline - _SECONDS_FOR_RAY_TO_NOTICE)
-    with joined(wait_seconds):
+    # Its node was free a moment ago, and it is now being billed. A longer wait is the service's.
+    wait = min(settings.worker_wait_seconds, _SECONDS_FOR_WORKERS)
+    settings = settings.model_copy(update={"worker_wait_seconds": wait})
+    with _beating(folder, attempt, settings.hang_seconds / _BEATS_A_HANG), joined(settings):
         from millpond_train.driver import run_attempt  # only now may Ray Train be imported
 
-        error = run_attempt(folder, attempt, run, SharedRay(), wait_seconds, lambda _: None)
+        error = run_attempt(folder, attempt, run, SharedRay(), settings, lambda _: None)
+    if folder.is_superseded(attempt):
+        return 1
     result = folder.end_attempt(run.plan, error)
     print(error or f"Trained {result.steps:,} steps.")
     return 1 if error else 0
+
+
+@contextmanager
+def _beating(folder: RunFolder, attempt: int, seconds: float) -> Iterator[None]:
+    """So that the reconciler notices a driver that is frozen, with its watchdog."""
+    ended = threading.Event()
+
+    def beat() -> None:
+        while not ended.is_set():
+            with suppress(OSError):
+                folder.beat(attempt)
+            ended.wait(seconds)
+
+    thread = threading.Thread(target=beat)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 if __name__ == "__main__":

@@ -60,13 +60,13 @@ def find_cluster(
     """Starts nothing yet. Ray must not have been imported: it reads its settings only then."""
     wait_seconds = settings.worker_wait_seconds
     if is_submitted():
-        with joined(wait_seconds):
+        with joined(settings):
             if gpu or settings.cluster:
                 yield _offered(workers, gpu, settings)
             else:
                 yield _submitted_to(workers, wait_seconds, observer)
         return
-    _set_train_timeouts(wait_seconds)
+    _set_train_timeouts(settings)
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(local.closed_environment())
     os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"
@@ -78,9 +78,9 @@ def is_submitted() -> bool:
 
 
 @contextmanager
-def joined(wait_seconds: float) -> Iterator[None]:
+def joined(settings: Settings) -> Iterator[None]:
     """Connects a Ray job to its cluster."""
-    _set_train_timeouts(wait_seconds)
+    _set_train_timeouts(settings)
     os.environ["RAY_TRAIN_ENABLE_STATE_TRACKING"] = "1"  # so that the dashboard can show the run
     import ray
 
@@ -91,9 +91,10 @@ def joined(wait_seconds: float) -> Iterator[None]:
         ray.shutdown()
 
 
-def _set_train_timeouts(wait_seconds: float) -> None:
+def _set_train_timeouts(settings: Settings) -> None:
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "1")
-    os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(wait_seconds * 2)
+    os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(settings.worker_wait_seconds * 2)
+    os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(settings.hang_seconds)
 
 
 def workers_unavailable(

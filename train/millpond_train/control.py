@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from millpond_platform.runs.checkpoints import SECONDS_BETWEEN_CHECKPOINTS
+from millpond_platform.runs.checkpoints import seconds_between_checkpoints
 from millpond_platform.runs.folder import Run, RunFolder
 from millpond_train import hardware
 
@@ -91,9 +91,10 @@ class Control:
     def agree(self, step: int, loss_share: Tensor) -> Agreement:
         every = self._run.settings.checkpoint_every
         waited = time.monotonic() - self._checkpointed_at
+        interval = seconds_between_checkpoints(self.checkpoint_seconds)
         mine = [
             self._my_verdict(step),
-            step % every == 0 if every else waited > SECONDS_BETWEEN_CHECKPOINTS,
+            step % every == 0 if every else waited > interval,
             hardware.peak_host_bytes(),
             hardware.peak_device_bytes(loss_share.device),
         ]
@@ -111,7 +112,9 @@ class Control:
         now = time.monotonic()
         if now - self._looked_at > _SECONDS_BETWEEN_LOOKS:
             self._looked_at = now
-            if self._folder.is_interrupted(self._attempt):
+            if self._folder.is_interrupted(self._attempt) or self._folder.is_superseded(
+                self._attempt
+            ):
                 self._told = Verdict.INTERRUPTED
             elif self._folder.is_told_to_stop():
                 self._told = Verdict.STOP

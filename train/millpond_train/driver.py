@@ -15,19 +15,22 @@ from ray.train.v2.api.exceptions import WorkerGroupError
 
 from millpond_platform.errors import (
     CapError,
+    HungError,
     MillpondError,
+    OutOfMemoryError,
     RunInterruptedError,
     WallTimeError,
     WorkerLostError,
     how_to_go_on,
 )
 from millpond_platform.runs.events import Event, EventReader, Note, Placed, Published, Started
-from millpond_platform.runs.execution import Execution
 from millpond_platform.runs.folder import Run, RunFolder
+from millpond_platform.settings import Settings
 from millpond_train import worker
 from millpond_train.cluster import PrivateRay, SharedRay, workers_unavailable
 from millpond_train.process import Signals, output_to_log
 from millpond_train.ray_internals import AbortableTrainer
+from millpond_train.silence import Silence
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 _SECONDS_TO_CHECKPOINT = 30  # after an interruption
@@ -39,14 +42,14 @@ def run_attempt(
     attempt: int,
     run: Run,
     ray: PrivateRay | SharedRay,
-    wait_seconds: float,
+    settings: Settings,
     on_event: Callable[[Event], None],
 ) -> MillpondError | None:
     """Returns what went wrong, if anything did. Call it from the main thread."""
     log = f"attempts/{attempt}/ray.log"
     crash: Exception | None = None
     with Signals() as signals, output_to_log(folder.storage, log):
-        watchdog = _Watchdog(folder, attempt, run, wait_seconds, signals, on_event)
+        watchdog = _Watchdog(folder, attempt, run, settings, signals, on_event)
         try:
             with ray.running() as environment:
                 signals.install()  # Ray has put its own handler on SIGTERM
@@ -70,6 +73,8 @@ def run_attempt(
     for cause in causes:
         if isinstance(cause, MillpondError):
             return watchdog.out_of_time() if isinstance(cause, WallTimeError) else cause
+    if any(map(is_out_of_memory, [*causes, crash])):
+        return OutOfMemoryError.of(run.execution.token_budget)
     return WorkerLostError.of(_summary(next(iter(causes), crash)), f"{folder}/{log}", folder)
 
 
@@ -94,7 +99,7 @@ def _trainer(
             storage_filesystem=storage.filesystem,
             # Left to itself, Train retries some faults for ever.
             failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
-            worker_runtime_env={"env_vars": _tuning(run.execution) | environment},
+            worker_runtime_env={"env_vars": _tuning(run) | environment},
         ),
     )
 
@@ -110,9 +115,11 @@ def _with_hub_token(token: str | None) -> Callable[[dict[str, Any]], None]:
     return with_token
 
 
-def _tuning(execution: Execution) -> dict[str, str]:
-    variables = {"OMP_NUM_THREADS": str(execution.threads)}
-    if execution.device == "cpu":
+def _tuning(run: Run) -> dict[str, str]:
+    variables = {"OMP_NUM_THREADS": str(run.execution.threads)}
+    if run.settings.deterministic:
+        variables["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    if run.execution.device == "cpu":
         # Train calls us in a thread, and glibc hands a thread's freed memory back to the kernel, so
         # each micro-batch would fault its activations in anew. Keep one heap, of huge pages.
         heap = ("arena_max=1", "mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1")
@@ -120,10 +127,15 @@ def _tuning(execution: Execution) -> dict[str, str]:
     return variables
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """torch has no class for it on a CPU, and Ray's own comes wrapped in Train's."""
+    return any(sign in str(error) for sign in ("can't allocate memory", "running low on memory"))
+
+
 def _summary(error: BaseException | None) -> str:
     text = str(error).strip()
     if "health check" in text or "died" in text:
-        return "a worker process died, perhaps killed for lack of memory"
+        return "a process died or froze, perhaps for lack of memory"
     return f"{type(error).__name__}: {text.splitlines()[0][:300]}" if text else repr(error)
 
 
@@ -135,12 +147,14 @@ class _Watchdog:
         folder: RunFolder,
         attempt: int,
         run: Run,
-        wait_seconds: float,
+        settings: Settings,
         signals: Signals,
         on_event: Callable[[Event], None],
     ) -> None:
         self._folder, self._attempt, self._run = folder, attempt, run
-        self._wait_seconds, self._signals, self._on_event = wait_seconds, signals, on_event
+        self._signals, self._on_event = signals, on_event
+        self._wait_seconds = settings.worker_wait_seconds
+        self._silence = Silence(settings.hang_seconds)
         self._reader = EventReader(folder.storage, attempt)
         self._submitted_at = time.monotonic()
         self._placed_at: float | None = None
@@ -190,6 +204,7 @@ class _Watchdog:
 
     def _read_events(self) -> None:
         for event in self._reader.read_new():
+            self._silence.hear(event, time.monotonic())
             match event:
                 case Placed():
                     self._placed_at = time.monotonic()
@@ -222,6 +237,8 @@ class _Watchdog:
                 return RunInterruptedError.of(self._folder)
         if self._own_seconds_left() < 0 or (run.cap and run.cap.seconds_to_work() < 0):
             return self.out_of_time()
+        if self._silence.is_too_long(now):
+            return HungError.of(self._silence.allowed, self._folder)
         if self._placed_at is None and now - self._submitted_at > self._wait_seconds:
             return workers_unavailable(run.execution.workers, run.placement, self._wait_seconds)
         return None

@@ -5,10 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save
-from torch import Tensor
-
 from millpond_platform.contracts.canonical import sha256
+from millpond_platform.runs.lineage import PLAN_FILE, WEIGHTS_FILE
 from millpond_platform.runs.model import ModelFiles
 from millpond_platform.runs.plan import Plan
 from millpond_train.step.lora import ADAPTER
@@ -17,7 +15,7 @@ from millpond_train.step.model import StepModel
 
 def write_adapter(
     folder: Path,
-    weights: dict[str, Tensor],
+    weights: bytes,
     *,
     model: StepModel,
     files: ModelFiles,
@@ -26,30 +24,32 @@ def write_adapter(
     facts: dict[str, str],
 ) -> str:
     """Returns the hash of the weights file. `facts` are further rows for the model card."""
-    config = copy.copy(model.adapted.peft_config[ADAPTER])
+    config: Any = copy.copy(model.adapted.peft_config[ADAPTER])
     config.base_model_name_or_path, config.revision = files.id, files.commit
-    config.inference_mode = True
+    config.inference_mode, lora = True, plan.published
+    config.r, config.lora_alpha = lora.rank, lora.alpha
+    config.target_modules = set(lora.target_modules)
     config.save_pretrained(str(folder))
     tokenizer.save_pretrained(folder)
 
     generation = model.base.generation_config.to_diff_dict()
     generation["eos_token_id"] = list(plan.stop_token_ids)
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
-    (folder / "millpond_plan.json").write_bytes(plan.to_json())
+    (folder / PLAN_FILE).write_bytes(plan.to_json())
     (folder / "README.md").write_text(_model_card(plan, files, facts), encoding="utf-8")
-    content = save(weights, metadata={"format": "pt"})
-    (folder / "adapter_model.safetensors").write_bytes(content)
-    return sha256(content)
+    (folder / WEIGHTS_FILE).write_bytes(weights)
+    return sha256(weights)
 
 
 def _model_card(plan: Plan, files: ModelFiles, facts: dict[str, str]) -> str:
-    lora = plan.lora
+    lora, parent = plan.published, plan.parent
     rows = {
         "Base model": f"`{files.id}` at `{plan.base_model.revision}`",
         "LoRA": f"rank {lora.rank}, alpha {lora.alpha:g}, dropout {lora.dropout:g}",
         "Target modules": ", ".join(lora.target_modules),
         "Training data": f"{plan.train.rows:,} rows, tokens hashing to `{plan.train.sha256}`",
         "Learning rate": f"{plan.optimizer.learning_rate:g}",
+        **({"Parent": f"rank {parent.rank}, by `{parent.mode}`"} if parent else {}),
         **facts,
     }
     table = "\n".join(f"| {name} | {value} |" for name, value in rows.items())

@@ -5,13 +5,15 @@ from typing import NamedTuple, Protocol
 from millpond_platform.contracts.recipe import SftRecipe
 from millpond_platform.data.request import DataRequest
 from millpond_platform.data.tokens import Tokens
-from millpond_platform.errors import StorageError
+from millpond_platform.errors import OutOfMemoryError, StorageError
 from millpond_platform.observer import Observer
 from millpond_platform.pricing.offerings import Offering
 from millpond_platform.runs.architecture import read_shape
 from millpond_platform.runs.events import Event
 from millpond_platform.runs.execution import Hardware, choose_execution
 from millpond_platform.runs.folder import Cap, Run, RunFolder
+from millpond_platform.runs.leaner import leaner
+from millpond_platform.runs.lineage import Adapter
 from millpond_platform.runs.model import find_model, find_pinned
 from millpond_platform.runs.prepare import check, make_plan
 from millpond_platform.runs.result import Result
@@ -46,6 +48,7 @@ class Audience(Protocol):
 def train(
     recipe: SftRecipe,
     data: DataRequest,
+    parent: Adapter | None,
     folder: RunFolder,
     gpu: str | None,
     settings: Settings,
@@ -53,7 +56,9 @@ def train(
     audience: Audience,
 ) -> Result:
     checked = check(recipe, data, settings, observer)
-    prepared = make_plan(checked, skip_bad_rows=data.skip_bad_rows, observer=observer)
+    prepared = make_plan(
+        checked, skip_bad_rows=data.skip_bad_rows, observer=observer, parent=parent
+    )
     wishes, limits = recipe.millpond, recipe.resource_limits
     with find_cluster(wishes.workers, gpu, settings, observer) as cluster:
         wishes = wishes.model_copy(update={"workers": cluster.workers})
@@ -90,7 +95,9 @@ def train(
             observer.status("Fetching the model")
             model.fetch_weights()
         with folder.locked():
-            folder.create(run, prepared.train, prepared.held_out, prepared.template)
+            folder.create(
+                run, prepared.train, prepared.held_out, prepared.template, prepared.parent
+            )
             return _attempt(folder, run, cluster, settings, audience)
 
 
@@ -122,6 +129,8 @@ def resume(
                 execution = choose_execution(
                     run.plan, tokens, shape, hardware, wishes, run.limits, observer.note
                 )
+            elif result and result.error and result.error.code == OutOfMemoryError.code:
+                execution = leaner(run)
             changes = {"settings": wishes, "execution": execution, "placement": cluster.placement}
             run, held_out = run.model_copy(update=changes), folder.held_out_tokens(run.plan)
             sizing = Sizing(
@@ -139,9 +148,7 @@ def _attempt(
     attempt = folder.begin_attempt(run)
     audience.begin(run, cluster.hardware)
     try:
-        error = run_attempt(
-            folder, attempt, run, cluster.ray, settings.worker_wait_seconds, audience.event
-        )
+        error = run_attempt(folder, attempt, run, cluster.ray, settings, audience.event)
         return folder.end_attempt(run.plan, error)
     except OSError as fault:
         raise StorageError.of(fault, folder) from None

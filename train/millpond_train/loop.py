@@ -3,7 +3,10 @@
 import math
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,15 +14,18 @@ from safetensors.torch import load, save
 
 from millpond_platform.data.tokenizer import load_tokenizer
 from millpond_platform.errors import (
+    FolderError,
     MemoryLimitError,
     NonFiniteError,
     RunInterruptedError,
     WallTimeError,
 )
 from millpond_platform.runs import events
+from millpond_platform.runs.execution import Execution
 from millpond_platform.runs.folder import RunFolder
 from millpond_platform.runs.memory import GIB
 from millpond_platform.runs.model import find_pinned
+from millpond_train.continuation import Stage
 from millpond_train.control import Agreement, Control, NoTimeError, Verdict
 from millpond_train.engine import Engine
 from millpond_train.evaluate import held_out_loss
@@ -35,6 +41,7 @@ class Attempt:
         self._run = run = folder.run()
         self._plan = plan = run.plan
         torch.set_num_threads(run.execution.threads)
+        torch.use_deterministic_algorithms(run.settings.deterministic)
         self._held_out = folder.held_out_tokens(plan)
         self._checkpoints = folder.checkpoints(plan)
         with writer.timing("download"):
@@ -42,9 +49,13 @@ class Attempt:
         with writer.timing("load"):
             self._tokenizer = load_tokenizer(tokenizer_files)
             self._tokenizer.chat_template = folder.template(plan) or None
-            self._engine = Engine(self._files.folder, plan, run.execution)
+            self._stage = stage = Stage(plan, run.execution, folder.parent(plan))
+            self._engine = Engine(
+                self._files.folder, stage.engine_plan, run.execution, stage.prepare
+            )
             for path, reason in self._engine.drop_wrong_paths().items():
                 self._note(f"The fast path {path} is off for this model: {reason}.")
+            stage.start(self._engine)
         self._execution = self._engine.execution
         self._control = Control(folder, number, run, placed_at, self._engine.device)
         self._losses: dict[int, float] = {}
@@ -58,7 +69,8 @@ class Attempt:
 
         step = self._begin()
         agreed = self._agree_without_a_step(step)
-        while step < schedule.steps and agreed.verdict is Verdict.GO_ON:
+        last = step if self._run.evaluation_only else schedule.steps
+        while step < last and agreed.verdict is Verdict.GO_ON:
             step += 1
             began = time.perf_counter()
             rows = schedule.rows_of(step)
@@ -92,7 +104,9 @@ class Attempt:
     def _begin(self) -> int:
         """Measures the base model, once for the whole run, and then loads the last checkpoint."""
         history = self._folder.history()
-        checkpoint = self._checkpoints.latest(self._note)
+        checkpoint = self._checkpoints.latest(partial(self._note, kind="save_passed_over"))
+        if self._run.evaluation_only and not checkpoint:
+            raise FolderError("The checkpoint to evaluate is damaged. Recover from another.")
         step = self._saved_step = checkpoint.manifest.step if checkpoint else 0
         self._events.emit(
             events.Started(
@@ -110,16 +124,18 @@ class Attempt:
             if 0 not in history.samples:
                 self._sample(0)
         if checkpoint:
-            self._engine.restore(load(checkpoint.state), step)
-            if checkpoint.manifest.execution != self._execution:
-                self._note(
-                    f"The Execution differs from that of step {step}, so the result will match an "
-                    "unbroken run's within rounding, and not byte for byte."
-                )
+            self._stage.restore(self._engine, load(checkpoint.state), step)
+        before = checkpoint.manifest.execution if checkpoint else history.execution
+        if before and (changes := _changes(before, self._execution)):
+            self._note(
+                f"The Execution differs from that of step {step} ({changes}), so the result will "
+                "match an unbroken run's within rounding, and not byte for byte.",
+                "execution_changed",
+            )
         return step
 
     def _end(self, step: int, agreed: Agreement) -> None:
-        unfinished = step < self._plan.schedule.steps
+        unfinished = step < self._plan.schedule.steps and not self._run.evaluation_only
         if agreed.verdict is Verdict.OVER_MEMORY:
             raise MemoryLimitError(
                 f"The run used {agreed.host_bytes / GIB:.2f} GiB of memory, past its "
@@ -143,6 +159,19 @@ class Attempt:
         nothing = torch.zeros((), dtype=torch.float64, device=self._engine.device)
         return self._control.agree(step, nothing)
 
+    def _guard(self, **options: Any) -> Callable[[], None]:
+        check_time = self._control.guard(**options)
+
+        def between_pieces() -> None:
+            self._events.pulse()
+            check_time()
+
+        return between_pieces
+
+    def _require_current(self) -> None:
+        if self._folder.is_superseded(self._number):
+            raise RunInterruptedError.of(self._folder)
+
     def _evaluate(self, step: int, *, before_steps: bool) -> bool:
         """Says whether there was time for it."""
         if not self._held_out.rows:
@@ -151,7 +180,7 @@ class Attempt:
         # Time is better spent on steps than on a loss that the last one could not be set beside.
         expected = 2 * self._control.evaluation_seconds if before_steps else 0
         try:
-            check_time = self._control.guard(before_steps=before_steps, expected=expected)
+            check_time = self._guard(before_steps=before_steps, expected=expected)
             loss = self._losses[step] = held_out_loss(self._engine, self._held_out, check_time)
         except NoTimeError:
             self._note(f"There was no time to measure the held-out loss at step {step:,}.")
@@ -175,9 +204,7 @@ class Attempt:
                     self._tokenizer,
                     count=count,
                     token_budget=self._execution.token_budget,
-                    check_time=self._control.guard(
-                        before_steps=not step, alone=self._execution.zero < 3
-                    ),
+                    check_time=self._guard(before_steps=not step, alone=self._execution.zero < 3),
                 )
         except NoTimeError:
             self._note(f"There was no time to generate the sample replies at step {step:,}.")
@@ -189,10 +216,11 @@ class Attempt:
             return
         began = time.perf_counter()
         with self._events.timing("checkpoint"):
-            state = self._engine.state()
+            state = self._stage.state(self._engine)
             if not all(tensor.isfinite().all() for tensor in state.values()):
                 _require_finite(step, adapter=math.nan)
             if self._engine.rank == 0:
+                self._require_current()
                 # The step's own event must be on disk first, or a resumed run would lack it.
                 self._events.flush()
                 name = self._checkpoints.save(step, self._number, self._execution, save(state))
@@ -202,7 +230,7 @@ class Attempt:
         self._control.checkpoint_seconds = time.perf_counter() - began
 
     def _publish(self, step: int, *, out_of_time: bool) -> None:
-        weights = self._engine.weights()
+        weights = self._stage.adapter_file(self._engine)
         if self._engine.rank != 0:
             return
         facts = {"Steps": f"{step:,} of {self._plan.schedule.steps:,}"}
@@ -218,6 +246,7 @@ class Attempt:
                 plan=self._plan,
                 facts=facts,
             )
+            self._require_current()
             self._folder.publish(Path(staging))
         self._events.emit(
             events.Published(
@@ -228,8 +257,13 @@ class Attempt:
             )
         )
 
-    def _note(self, text: str) -> None:
-        self._events.emit(events.Note(text=text))
+    def _note(self, text: str, kind: events.NoteKind | None = None) -> None:
+        self._events.emit(events.Note(text=text, kind=kind))
+
+
+def _changes(before: Execution, now: Execution) -> str:
+    old, new = (one.model_dump(exclude={"predicted_peak_bytes"}) for one in (before, now))
+    return ", ".join(f"{key} {old[key]} to {new[key]}" for key in new if old[key] != new[key])
 
 
 def _require_finite(step: int, **values: float) -> None:

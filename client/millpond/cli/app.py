@@ -2,8 +2,9 @@
 
 import os
 import sys
+import tempfile
 from importlib.metadata import version
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,6 +12,9 @@ from millpond.cli import money, operator, remote
 from millpond.cli.flags import DataFlags, Gpu, HourlyUsd, Json, MaxSeconds, MaxUsd, with_data_flags
 from millpond.cli.terminal import INTERRUPTED, REFUSED, Terminal
 from millpond_platform.errors import InputError, MillpondError
+
+if TYPE_CHECKING:
+    from millpond_platform.runs.lineage import Adapter
 
 app = typer.Typer(
     help="Fine-tune a language model with LoRA, on Ray Train and DeepSpeed.",
@@ -74,11 +78,13 @@ def train(
 ) -> int:
     """Train an adapter: on the Ray cluster that this is submitted to, else on a private Ray."""
     from millpond.cli.budget import LocalBudget
+    from millpond.parents import settings_of
     from millpond_platform.runs.folder import RunFolder
     from millpond_platform.settings import read_settings
 
     terminal: Terminal = context.obj
-    recipe = flags.recipe(terminal)
+    parent = _parent(flags.parent, terminal) if flags.parent is not None else None
+    recipe = flags.recipe(terminal, settings_of(parent) if parent else None)
     data, settings = flags.data_request(recipe), read_settings(hourly_usd=hourly_usd)
     budget = context.with_resource(LocalBudget(terminal, settings, max_usd, max_seconds, gpu))
     folder = RunFolder(out)
@@ -89,7 +95,22 @@ def train(
     from millpond_train import launch
 
     view = RunView(terminal, folder, budget)
-    return view.finish(launch.train(recipe, data, folder, gpu, settings, terminal, view), as_json)
+    result = launch.train(recipe, data, parent, folder, gpu, settings, terminal, view)
+    return view.finish(result, as_json)
+
+
+def _parent(name: str, terminal: Terminal) -> "Adapter":
+    from millpond.client import Client
+    from millpond.parents import is_job
+    from millpond_platform.runs.lineage import adapter_folder, read_folder
+
+    if not is_job(name):
+        return read_folder(adapter_folder(name))
+    terminal.status("Downloading the parent")
+    with Client() as client, tempfile.TemporaryDirectory() as scratch:
+        if "adapter" not in [path.name for path in client.download(name, scratch)]:
+            raise InputError(f"{name} has published no adapter. Give --from a job that has.")
+        return read_folder(adapter_folder(scratch))
 
 
 @app.command()

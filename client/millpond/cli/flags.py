@@ -3,7 +3,7 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -86,13 +86,25 @@ class DataFlags:
     ] = None
     samples: Annotated[int | None, _flag("Held-out replies to generate. [default: 0]")] = None
     reference: Annotated[bool, _flag("Switch every fast path off.", "--reference")] = False
+    deterministic: Annotated[
+        bool, _flag("On a GPU, use only kernels that repeat exactly.", "--deterministic")
+    ] = False
+    parent: Annotated[
+        str | None, _flag("Train this adapter further.", "--from", metavar="JOB_OR_DIR")
+    ] = None
+    adapter_mode: Annotated[
+        str | None,
+        _flag("[default: residual_append]", metavar="shared|residual_append|sequential_merge"),
+    ] = None
 
-    def recipe(self, observer: Observer) -> "SftRecipe":
+    def recipe(self, observer: Observer, parent: Mapping[str, Any] | None = None) -> "SftRecipe":
+        """`parent` has the settings of the adapter that --from names."""
+        from millpond.parents import inherited
         from millpond_platform.runs.request import FLAG_FIELDS, build_recipe, read_template
 
         given = {flag: getattr(self, flag) for flag in FLAG_FIELDS}
-        given["reference"] = self.reference or None
-        given["skip_bad_rows"] = self.skip_bad_rows or None
+        for switch in ("reference", "deterministic", "skip_bad_rows"):
+            given[switch] = given[switch] or None
         given["chat_template"] = self.chat_template and read_template(self.chat_template)
         if self.target_modules is not None:
             given["target_modules"] = self.target_modules.replace(",", " ").split()
@@ -104,6 +116,9 @@ class DataFlags:
                     f"--template-kwargs is not valid JSON ({error}). Write it as "
                     """'{"enable_thinking": true}'."""
                 ) from None
+        if parent and not self.recipe_file:
+            for flag, value in inherited(parent, self.adapter_mode).items():
+                given[flag] = value if given[flag] is None else given[flag]
         return build_recipe(self.recipe_file, given, observer.note)
 
     def data_request(self, recipe: "SftRecipe") -> "DataRequest":

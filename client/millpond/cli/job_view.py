@@ -50,6 +50,8 @@ def show_job(terminal: Terminal, client: Client, job: Job, as_json: bool) -> Non
             facts["Loss"] = f"{before:.4f} before and {after:.4f} after, on held-out rows"
         if output.kind == "adapter":
             facts["Next"] = f"millpond download {job.id} --out DIR"
+        if output.kind == "checkpoint" and job.state != State.SUCCEEDED:
+            facts["Recover"] = f"millpond recover {job.id} --max-usd X"
     for label in sorted(facts, key=lambda label: label == "Next"):
         if text := facts[label]:
             terminal.out.print(literal(f"{label:<10}", "bold") + literal(text, "not bold"))

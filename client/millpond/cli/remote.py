@@ -10,11 +10,12 @@ from millpond.cli.flags import DataFlags, Gpu, Json, MaxSeconds, require_amount,
 from millpond.cli.terminal import FAILED, Terminal, literal
 
 if TYPE_CHECKING:
-    from millpond.client import Client
+    from millpond.client import Client, Job
 
 commands = typer.Typer()
 
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Show its progress to the end.")]
 Reuse = Annotated[
     str | None, typer.Option(metavar="JOB", help="Run on that job's worker, or not at all.")
 ]
@@ -31,11 +32,16 @@ def _connect(context: typer.Context) -> tuple[Terminal, "Client"]:
 
 def _uploaded(client: "Client", terminal: Terminal, flags: DataFlags) -> dict[str, Any]:
     """What the flags say of the data and the recipe, as arguments for the client."""
+    from millpond.client import parent_settings
     from millpond_platform.data.readers.files import find_files
 
-    recipe = flags.recipe(terminal)
+    parent = None if flags.parent is None else parent_settings(client, flags.parent)
+    recipe = flags.recipe(terminal, parent)
     data = flags.data_request(recipe)
-    arguments: dict[str, Any] = {"recipe": recipe.model_dump(mode="json")}
+    arguments: dict[str, Any] = {
+        "recipe": recipe.model_dump(mode="json"),
+        "resume_from": flags.parent,
+    }
     for side, paths in (("data", data.train), ("held_out", data.held_out)):
         arguments[side] = []
         for file in find_files(paths, terminal.note):
@@ -85,11 +91,11 @@ def submit(
     gpu: Gpu = None,
     objective: Objective = None,
     reuse: Reuse = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Show its progress to the end.")] = False,
+    wait: Wait = False,
     as_json: Json = False,
 ) -> int:
     """Upload the data to a service, and queue a job."""
-    from millpond.cli import estimate_view, job_view
+    from millpond.cli import estimate_view
 
     require_amount("--max-usd", max_usd)
     terminal, client = _connect(context)
@@ -101,6 +107,44 @@ def submit(
     job = client.submit(**arguments)
     for note in () if wait else quote.notes:  # the job's log repeats them
         terminal.note(note)
+    return _see_off(terminal, client, job, wait=wait, as_json=as_json)
+
+
+@commands.command()
+def recover(
+    context: typer.Context,
+    job_id: JobId,
+    max_usd: Annotated[float, typer.Option(min=0, help="The most that the new job may cost.")],
+    max_seconds: Annotated[
+        int, typer.Option(min=1, max=21_600, help="The longest that it may take.")
+    ] = 21_600,
+    checkpoint: Annotated[str | None, typer.Option(help="Its id. [default: the last]")] = None,
+    evaluation_only: Annotated[
+        bool, typer.Option("--evaluation-only", help="Evaluate and publish it, and train nothing.")
+    ] = False,
+    evaluation_gpu: Annotated[
+        str | None, typer.Option(metavar="GPU_TYPE", help="Another GPU, for --evaluation-only.")
+    ] = None,
+    wait: Wait = False,
+    as_json: Json = False,
+) -> int:
+    """Go on from a checkpoint of a job that has ended, as a new job with new caps."""
+    require_amount("--max-usd", max_usd)
+    terminal, client = _connect(context)
+    job = client.recover(
+        job_id,
+        max_usd=max_usd,
+        max_seconds=max_seconds,
+        checkpoint=checkpoint,
+        evaluation_only=evaluation_only,
+        evaluation_gpu=evaluation_gpu,
+    )
+    return _see_off(terminal, client, job, wait=wait, as_json=as_json)
+
+
+def _see_off(terminal: Terminal, client: "Client", job: "Job", *, wait: bool, as_json: bool) -> int:
+    from millpond.cli import job_view
+
     terminal.note(f"Submitted {job.id}.")
     if wait:
         job = job_view.follow(terminal, client, job.id)

@@ -1,6 +1,6 @@
 """Choosing hardware: the selection, reuse-only placement, the catalog and the capabilities."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -91,6 +91,7 @@ class Capabilities(Document):
     job_kinds: list[str]
     methods: list[str]
     execution_modes: list[str]
+    policy_lora: dict[str, Any]
     placements: list[str]
     controls: Controls
     estimates: dict[str, str]

@@ -27,5 +27,8 @@ class Draft(Wire):
     ] = None
     gpu: Annotated[Id | None, Field(description="An offering's id, in stock or not.")] = None
     reuse: Annotated[Id | None, Field(description="A job, on whose worker to run.")] = None
+    resume_from: Annotated[
+        Id | None, Field(description="A job, or an uploaded adapter.tar, to train further.")
+    ] = None
     gpu_selection: GpuSelection | None = None
     idempotency_key: Id | None = None

@@ -7,6 +7,7 @@ from pydantic import Field, StrictStr, model_validator
 
 from millpond_platform.contracts.canonical import canonical_hash
 from millpond_platform.contracts.compute import GpuCount, GpuSelection, ManualSelection
+from millpond_platform.contracts.recipe import AdapterMode
 from millpond_platform.contracts.submission import Submission
 from millpond_platform.contracts.wire import (
     Absent,
@@ -35,7 +36,6 @@ Phase = Literal[
     "cleanup",
     "retention",
 ]
-AdapterMode = Literal["residual_append", "shared", "sequential_merge"]
 _Sentence = Annotated[str, trimmed(1_000)]
 _Sentences = Annotated[list[_Sentence], between(0, 50)]
 

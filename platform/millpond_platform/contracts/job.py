@@ -3,9 +3,8 @@
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
-
-from millpond_platform.contracts.common import Document
+from millpond_platform.contracts.common import UNLESS_USED, Document
+from millpond_platform.contracts.recovery import ResourceApproval
 from millpond_platform.contracts.wire import Count, Ref, Wire
 
 Level = Literal["debug", "info", "warning", "error"]
@@ -52,6 +51,17 @@ class StepProgress(Document):
     optimizer_updates_skipped: int = 0
 
 
+class Recovery(Document):
+    resource_approval: Annotated[ResourceApproval | None, UNLESS_USED] = None
+    mode: Annotated[Literal["evaluation_only"] | None, UNLESS_USED] = None
+    training_workload_complete: bool
+    source_job_id: str
+    checkpoint_id: str
+    policy_version: int
+    completed_groups: int
+    optimizer_mode: Literal["continue"] = "continue"
+
+
 class Job(Document):
     schema_version: Literal["openpond.trainingJob.v2"] = "openpond.trainingJob.v2"
     id: str
@@ -62,7 +72,8 @@ class Job(Document):
     source_project_revision: int
     submission_hash: str
     state: State
-    queue: Annotated[QueueStatus | None, Field(exclude_if=lambda queue: queue is None)] = None
+    queue: Annotated[QueueStatus | None, UNLESS_USED] = None
+    recovery: Annotated[Recovery | None, UNLESS_USED] = None
     phase: str
     version: int
     progress: float

@@ -6,7 +6,7 @@ from pydantic import Field, StrictStr
 
 from millpond_platform.contracts.common import Document, Integer, Number
 from millpond_platform.contracts.compute import GpuSelection, Objective
-from millpond_platform.contracts.estimate import AdapterMode
+from millpond_platform.contracts.recipe import AdapterMode
 from millpond_platform.contracts.submission import BaseModelPreference, Method, RecipeDocument
 from millpond_platform.contracts.wire import (
     Absent,

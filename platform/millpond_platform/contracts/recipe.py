@@ -10,11 +10,13 @@ from millpond_platform.contracts.wire import Ref, Wire, trimmed
 Name = Annotated[str, trimmed(240)]
 Revision = Annotated[str, trimmed(256)]
 HeldOutSplit = Literal["validation", "frozen_eval"]
+AdapterMode = Literal["residual_append", "shared", "sequential_merge"]
 ManagedTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 MOST_EXAMPLES = 100_000
 MOST_STEPS = 1_000_000
 MOST_THREADS = 256
+MOST_RANK = 256
 _MOST_MANAGED_ROWS_A_STEP = 32
 
 
@@ -36,7 +38,7 @@ class Dataset(Contract):
 
 
 class Lora(Contract):
-    rank: Annotated[Integer, Field(ge=1, le=256)]
+    rank: Annotated[Integer, Field(ge=1, le=MOST_RANK)]
     alpha: Annotated[Number, Field(gt=0, le=1_024)]
     dropout: Annotated[Number, Field(ge=0, le=1)]
     target_modules: Annotated[tuple[Name, ...], Field(min_length=1, max_length=100)]
@@ -80,6 +82,8 @@ class Extension(Contract):
     token_budget: Annotated[Integer, Field(ge=1, le=1_048_576)] | None = None
     activation_checkpointing: StrictBool | None = None
     reference: StrictBool = False
+    deterministic: StrictBool = False
+    adapter_mode: AdapterMode | None = None
     checkpoint_every: Annotated[Integer, Field(ge=1)] | None = None
     samples: Annotated[Integer, Field(ge=0, le=1_000)] = 0
     template_kwargs: dict[str, Any] = Field(default_factory=dict)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from millpond_platform.contracts.job import State
+from millpond_platform.contracts.job import Recovery, State
 from millpond_platform.contracts.submission import Submission
 from millpond_platform.errors import ModelError, RequestError, ServiceError
 from millpond_platform.jobs import ledger, reuse
@@ -17,7 +17,7 @@ from millpond_platform.jobs.choices import Choice, Choices
 from millpond_platform.jobs.idempotency import made_before
 from millpond_platform.jobs.orders import order_for
 from millpond_platform.jobs.placing import eligible_offerings, fitting_offerings
-from millpond_platform.jobs.planning import Order, Planned, plan
+from millpond_platform.jobs.planning import Planned, plan
 from millpond_platform.jobs.queue import read_queue
 from millpond_platform.jobs.service import Service, read_stock
 from millpond_platform.pricing.money import microdollars
@@ -34,10 +34,12 @@ class Vetted:
     """A submission that could run, whatever its caps."""
 
     submission: Submission
-    order: Order
     planned: Planned
     offerings: list[Offering]  # that it allows, and that fit
+    inputs: tuple[str, ...]  # in the team's storage
+    notes: tuple[str, ...]
     node: Node | None = None  # that it is pinned to
+    recovery: Recovery | None = None
 
     def appraiser(self, service: Service, caller: Caller) -> Appraiser:
         return Appraiser(service, caller, self.planned, self.node)
@@ -47,18 +49,26 @@ class Vetted:
 
 
 def submit(service: Service, caller: Caller, submission: Submission) -> JobRow:
-    def earlier() -> JobRow | None:
-        with service.database.reading() as session:
-            key, content = submission.idempotency_key, submission.content_hash
-            return made_before(session, JobRow, caller.team, key, content)
-
-    if job := earlier():
+    if job := earlier_job(service, caller, submission):
         return job
     vetted = vet(service, caller.team, submission)
     options = vetted.options(service, caller)
+    return admit_once(service, caller, vetted, options, new_id("job"), time.time())
+
+
+def earlier_job(service: Service, caller: Caller, submission: Submission) -> JobRow | None:
+    with service.database.reading() as session:
+        key, content = submission.idempotency_key, submission.content_hash
+        return made_before(session, JobRow, caller.team, key, content)
+
+
+def admit_once(
+    service: Service, caller: Caller, vetted: Vetted, options: list[Option], name: str, now: float
+) -> JobRow:
+    """Gives the job that has the submission's key: the new one, unless a twin request has won."""
     with suppress(IntegrityError), service.database.writing() as session:  # the key is unique
-        enqueue(service, session, caller, vetted, options, time.time())
-    job = earlier()
+        enqueue(service, session, caller, vetted, options, name, now)
+    job = earlier_job(service, caller, vetted.submission)
     assert job
     return job
 
@@ -76,7 +86,8 @@ def vet(service: Service, team: str, submission: Submission) -> Vetted:
     planned = plan(service, order)
     if asked:
         reuse.require_same_model(asked, planned.plan)
-    return Vetted(submission, order, planned, fitting_offerings(offerings, planned), node)
+    fitting = fitting_offerings(offerings, planned)
+    return Vetted(submission, planned, fitting, tuple(order.stored_paths()), order.notes, node)
 
 
 def enqueue(
@@ -85,6 +96,7 @@ def enqueue(
     caller: Caller,
     vetted: Vetted,
     options: list[Option],
+    name: str,
     now: float,
 ) -> JobRow:
     """On the first of the options. The others are for a stock-out."""
@@ -97,7 +109,7 @@ def enqueue(
         message = f"{planned.recipe.base_model.id} has no safetensors weights. Tell the operator."
         raise ModelError(message).at("job.baseModel")
     warning, plan = allowance_of(submission, planned, option).vet(forecast), planned.plan
-    job = _new_job(caller, vetted, option, now)
+    job = _new_job(caller, vetted, option, name, now)
     choices = Choices(ranked=tuple(map(Choice.of, options)))
     documents = JobDocumentsRow(
         job_id=job.id,
@@ -110,7 +122,7 @@ def enqueue(
     session.add(job)
     session.flush()
     ledger.require_funds(session, job)
-    paths = {*vetted.order.stored_paths(), *planned.stored_paths()}
+    paths = {*vetted.inputs, *planned.stored_paths()}
     session.add_all(InputRow(job_id=job.id, path=path, team=job.team) for path in paths)
     session.add(documents)
     job.queue_position = [ticket.id for ticket in read_queue(session).order].index(job.id) + 1
@@ -121,17 +133,21 @@ def enqueue(
         f"out, {job.steps_planned:,} steps.",
         {"name": job.name, "userId": job.user, "planSha256": plan.sha256},
     )
-    for note in filter(None, [*vetted.order.notes, *planned.notes, warning]):
+    if recovery := vetted.recovery:
+        what = "Evaluates" if recovery.mode else "Goes on from"
+        message = f"{what} step {recovery.completed_groups:,} of {recovery.source_job_id}."
+        journal.tell("recovery", message, recovery.model_dump(exclude={"resource_approval"}))
+    for note in filter(None, [*vetted.notes, *planned.notes, warning]):
         journal.tell("note", note, level="warning")
     return job
 
 
-def _new_job(caller: Caller, vetted: Vetted, option: Option, now: float) -> JobRow:
+def _new_job(caller: Caller, vetted: Vetted, option: Option, name: str, now: float) -> JobRow:
     submission, placement = vetted.submission, vetted.submission.physical_placement
     project = submission.source.model_project
     allowance = allowance_of(submission, vetted.planned, option)
     return JobRow(
-        id=new_id("job"),
+        id=name,
         team=caller.team,
         user=caller.user,
         created_at=now,
@@ -144,7 +160,9 @@ def _new_job(caller: Caller, vetted: Vetted, option: Option, now: float) -> JobR
         project_revision=project.revision,
         offering_id=option.offering.id,
         gpu_count=option.offering.gpu_count,
-        steps_planned=option.work.steps,
+        steps_planned=vetted.planned.plan.schedule.steps,
+        steps_done=vetted.recovery.completed_groups if vetted.recovery else 0,
+        recovery=vetted.recovery.model_dump() if vetted.recovery else None,
         spend_cap=microdollars(submission.budget.maximum_spend_usd),
         wall_seconds=allowance.wall_seconds,
         pinned_node_id=vetted.node.id if vetted.node else None,

@@ -3,9 +3,11 @@
 from millpond_platform.contracts.bundle import LARGEST_ARTIFACT_BYTES
 from millpond_platform.contracts.canonical import canonical_hash
 from millpond_platform.contracts.compute import Capabilities, Controls, Limits
+from millpond_platform.contracts.recipe import MOST_RANK
 from millpond_platform.contracts.submission import PolicyRequest, RecipeDocument, Submission
 from millpond_platform.contracts.wire import timestamp
 from millpond_platform.errors import RequestError
+from millpond_platform.pricing.offerings import runtime_hash
 
 MOST_SPEND_USD = 1_000_000
 MOST_WALL_SECONDS = 365 * 24 * 3600
@@ -20,8 +22,21 @@ def capabilities(now: float) -> Capabilities:
         job_kinds=["policy_optimize"],
         methods=["sft"],
         execution_modes=["training"],
+        policy_lora={
+            "workerImageDigest": f"sha256:{runtime_hash()}",
+            "envelopeRank": MOST_RANK,
+            "supportedRanks": [],  # the protocol lists only ranks that were qualified for GRPO
+            "qualification": None,
+            "continuation": {
+                "sharedRequiresSameRank": True,
+                "mergedRequiresSameRank": True,
+                "residualAppendRequiresFreeCapacity": True,
+                "stageOptimizer": "reset",
+                "interruptedRecoveryOptimizer": "restore",
+            },
+        },
         placements=["local", "remote"],  # of rollouts, which SFT does not have
-        controls=Controls(cancel=True, stop_after_group=True, resume_from_checkpoint=False),
+        controls=Controls(cancel=True, stop_after_group=True, resume_from_checkpoint=True),
         estimates={"schemaVersion": "openpond.trainingEstimate.v1"},
         limits=Limits(
             maximum_spend_usd=MOST_SPEND_USD,
@@ -43,12 +58,9 @@ def supported_job(submission: Submission) -> PolicyRequest:
     if job.execution_mode:
         message = "job.executionMode is for GRPO, which this service does not run. Remove it."
         raise RequestError("unsupported_execution_mode", message, "job.executionMode")
-    for feature, field, is_asked in [
-        ("continuation", "job.resumeFrom", job.resume_from),
-        ("continuation", "job.recipe.continuation", job.recipe.wire().get("continuation")),
-    ]:
-        if is_asked:
-            raise unsupported(feature, field)
+    if job.recipe.wire().get("continuation"):
+        message = "recipe.continuation is for GRPO. Give job.resumeFrom and millpond.adapterMode."
+        raise RequestError("unsupported_feature", message, "job.recipe.continuation")
     for index, asked in enumerate(submission.requested_capabilities):
         name = "managed_rl.rollouts.*" if asked.id.startswith("managed_rl.rollouts.") else asked.id
         if asked.required and (name not in _KNOWN or asked.version not in (None, "1")):

@@ -10,6 +10,7 @@ from millpond_platform.errors import (
     DataError,
     MillpondError,
     ModelError,
+    ParentError,
     RecipeError,
 )
 from millpond_platform.jobs.planning import DataFile, Order, Planned
@@ -17,6 +18,7 @@ from millpond_platform.observer import Observer
 from millpond_platform.pricing.offerings import Offering
 from millpond_platform.pricing.work import count_work
 from millpond_platform.runs.execution import choose_execution
+from millpond_platform.runs.lineage import Adapter, read_archive
 from millpond_platform.runs.prepare import check, make_plan
 from millpond_platform.settings import ServiceSettings
 from millpond_platform.storage import Storage
@@ -25,6 +27,7 @@ _FIELDS: dict[type[MillpondError], str] = {
     DataError: "source.dataset",
     ModelError: "job.baseModel",
     RecipeError: "job.recipe",
+    ParentError: "job.resumeFrom",
 }
 
 
@@ -61,7 +64,8 @@ def check_order(
     count = len(order.train)
     try:
         data = DataRequest.of(recipe.millpond, paths[:count], paths[count:], order.dataset_hash)
-        return _plan(order, recipe, data, offerings, storage, settings, notes)
+        parent = _parent(storage, order.parent, scratch, notes) if order.parent else None
+        return _plan(order, recipe, data, parent, offerings, storage, settings, notes)
     except MillpondError as error:
         field = _FIELDS.get(type(error), "job")
         named = [index for index, path in enumerate(paths) if str(path) in str(error)]
@@ -76,6 +80,7 @@ def _plan(
     order: Order,
     recipe: SftRecipe,
     data: DataRequest,
+    parent: Adapter | None,
     offerings: tuple[Offering, ...],
     storage: Storage,
     settings: ServiceSettings,
@@ -87,7 +92,7 @@ def _plan(
             f"{order.model} has {checked.shape.parameters:,} parameters, and the operator allows "
             f"{settings.max_model_parameters:,}. Choose a smaller model."
         )
-    prepared = make_plan(checked, skip_bad_rows=data.skip_bad_rows, observer=notes)
+    prepared = make_plan(checked, skip_bad_rows=data.skip_bad_rows, observer=notes, parent=parent)
     work, misfits = {}, {}
     for offering in offerings:
         try:
@@ -124,7 +129,15 @@ def _plan(
     storage.write(planned.tokens_path(held_out=False), prepared.train.to_arrow())
     storage.write(planned.tokens_path(held_out=True), prepared.held_out.to_arrow())
     storage.write(planned.template_path, prepared.template.encode())
+    if planned.parent_path and prepared.parent:
+        storage.write(planned.parent_path, prepared.parent)
     return planned
+
+
+def _parent(storage: Storage, file: DataFile, scratch: Path, notes: _Notes) -> Adapter:
+    if not storage.exists(file.path):
+        raise ParentError("Retention has deleted the parent. Upload a copy of it, and name that.")
+    return read_archive(_fetch(storage, file, scratch / "parent", notes))
 
 
 def _with_model(recipe: SftRecipe, name: str) -> SftRecipe:

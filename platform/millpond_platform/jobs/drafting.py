@@ -19,7 +19,7 @@ from millpond_platform.contracts.submission import (
 )
 from millpond_platform.contracts.wire import parse, timestamp
 from millpond_platform.errors import InputError, RequestError
-from millpond_platform.jobs import models, reuse
+from millpond_platform.jobs import models, parents, reuse
 from millpond_platform.jobs.admission import vet
 from millpond_platform.jobs.capabilities import MOST_WALL_SECONDS, SFT
 from millpond_platform.jobs.orders import data_files
@@ -35,6 +35,7 @@ _SHORT_FIELDS = {
     "source.dataset": "trainingFile",
     "source.evaluation.dataset": "validationFile",
     "job.baseModel": "model",
+    "job.resumeFrom": "resumeFrom",
     "job.recipe": "settings",
     "job.recipe.millpond.chatTemplate": "settings.chatTemplate",
     "budget.maximumSpendUsd": "maximumSpendUsd",
@@ -57,6 +58,7 @@ class Outline:
     maximum_wall_seconds: int | None = None
     selection: GpuSelection | None = None
     placement: PhysicalPlacement | None = None
+    parent: parents.Found | None = None
     objective: str = "balanced"
     capabilities: tuple[str, ...] = (SFT,)
     retention_days: int | None = None
@@ -81,6 +83,9 @@ def draft_submission(service: Service, team: str, draft: Draft) -> Submission:
 
         train = uploads(draft.training_file, "trainingFile")
         held_out = uploads(draft.validation_file, "validationFile")
+        parent = None
+        if draft.resume_from:
+            parent = parents.find_parent(session, team, draft.resume_from, "resumeFrom")
         selection = _chosen_by_hand(session, draft.gpu) if draft.gpu else draft.gpu_selection
         placement = _reusing(session, team, draft.reuse, train[0]) if draft.reuse else None
         if placement and _takes_two(session, placement):
@@ -98,6 +103,7 @@ def draft_submission(service: Service, team: str, draft: Draft) -> Submission:
         maximum_wall_seconds=draft.maximum_wall_seconds,
         selection=selection,
         placement=placement,
+        parent=parent,
         retention_days=draft.retention_days,
         is_exportable=draft.export_approved,
     )
@@ -145,7 +151,8 @@ def build_submission(service: Service, outline: Outline, model_field: str) -> Su
         recipe = recipe.model_copy(update={"millpond": own})
     model = models.locate(_pinned(outline.model, recipe), service.settings, model_field)
     train, held_out = data_files(outline.train), data_files(outline.held_out)
-    order = Order(outline.team, recipe, model, train, held_out)
+    parent = outline.parent.file if outline.parent else None
+    order = Order(outline.team, recipe, model, train, held_out, parent=parent)
     pinned = replace(outline, recipe=plan(service, order).recipe)
     submission = parse(UnsealedSubmission, _document(pinned)).sealed()
     vet(service, outline.team, submission)
@@ -188,6 +195,7 @@ def _document(outline: Outline) -> dict[str, Any]:
             "baseModel": _pinned(outline.model, recipe).wire(),
             "recipe": recipe.model_dump(mode="json") | {"millpond": own},
             "rewardSource": {"kind": "deterministic", "grader": nothing},
+            "resumeFrom": outline.parent.ref.wire() if outline.parent else None,
         },
         "requestedCapabilities": [{"id": name, "version": "1"} for name in outline.capabilities],
         "placementObjective": (selection or {}).get("objective", outline.objective),

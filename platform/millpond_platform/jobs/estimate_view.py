@@ -95,7 +95,7 @@ def _configuration(vetted: Vetted, option: Option) -> dict[str, Any]:
         "modelRevision": plan.base_model.revision,
         "method": "sft",
         "loraRank": plan.lora.rank,
-        "adapterMode": None,
+        "adapterMode": plan.parent.mode if plan.parent else None,
         "groups": option.work.steps,
         "rolloutConcurrency": None,
         "maxOutputTokens": option.work.sample_tokens,

@@ -40,7 +40,7 @@ def quote(service: Service, caller: Caller, request: EstimateRequest) -> Quote:
         trained_tokens=pick.work.trained_tokens,
         computed_tokens=round(pick.work.training.tokens),
         offerings=[_quoted(offering, vetted, appraiser, pick) for offering in offerings],
-        notes=[*vetted.order.notes, *vetted.planned.notes, *_about_the_cap(vetted, pick)],
+        notes=[*vetted.notes, *vetted.planned.notes, *_about_the_cap(vetted, pick)],
     )
 
 

@@ -6,14 +6,17 @@ from typing import NamedTuple
 from huggingface_hub import constants
 
 from millpond_platform.data.tokens import Tokens
-from millpond_platform.errors import RequestError, how_to_go_on
+from millpond_platform.errors import OutOfMemoryError, RequestError, how_to_go_on
 from millpond_platform.jobs.outputs import Artifact, collect
 from millpond_platform.jobs.planning import Planned
 from millpond_platform.jobs.service import Service
 from millpond_platform.pricing.calibration import Record, record_of
 from millpond_platform.pricing.offerings import Node, Offering
+from millpond_platform.runs.checkpoints import Checkpoint
 from millpond_platform.runs.events import EventReader
+from millpond_platform.runs.execution import Execution
 from millpond_platform.runs.folder import Cap, Run, RunFolder
+from millpond_platform.runs.leaner import leaner
 from millpond_platform.runs.result import Failure, Result
 from millpond_platform.store.tables import AttemptRow, JobRow
 
@@ -29,10 +32,21 @@ def _was_on(attempt: AttemptRow, offering_id: str, folder: RunFolder) -> bool:
     return folder.run(attempt.number).placement.offering in (None, offering_id)
 
 
+def _run(planned: Planned, offering: Offering, execution: Execution) -> Run:
+    return Run(
+        plan=planned.plan,
+        limits=planned.recipe.resource_limits,
+        settings=planned.recipe.millpond.model_copy(update={"workers": offering.gpu_count}),
+        execution=execution,
+        placement=offering.placement,
+    )
+
+
 class JobFolder:
     def __init__(self, service: Service, job: JobRow) -> None:
         self._team_storage = service.storage(job.team)
         self._settings = service.settings
+        self._is_evaluation_only = bool(job.recovery and job.recovery.get("mode"))
         self.run = service.run_folder(job)
 
     def begin_attempt(
@@ -43,25 +57,48 @@ class JobFolder:
         earlier: Sequence[AttemptRow],
         cap: Cap,
     ) -> None:
-        plan, recipe, stored = planned.plan, planned.recipe, self._team_storage
-        run = Run(
-            plan=plan,
-            limits=recipe.resource_limits,
-            settings=recipe.millpond.model_copy(update={"workers": offering.gpu_count}),
-            execution=planned.work[offering.id].execution,
-            placement=offering.placement.on_node(node.id),
-            cap=cap,
-        )
+        placement, execution = offering.placement, planned.work[offering.id].execution
         if not self.run.exists():
             self.run.storage.remove_folder("tokens")  # of a start that was cut short
-            train, held_out = (stored.read(planned.tokens_path(side)) for side in (False, True))
-            self.run.create(
-                run,
-                Tokens.from_arrow(train, plan.train.sha256),
-                Tokens.from_arrow(held_out, plan.held_out.sha256),
-                stored.read(planned.template_path).decode(),
-            )
+            self._create(self.run, planned, _run(planned, offering, execution))
+        before = self.run.run(len(earlier))
+        if before.placement.offering == placement.offering:  # so the bytes stay the same
+            execution = before.execution
+            if earlier and earlier[-1].outcome == OutOfMemoryError.code:
+                execution = leaner(before)
+        changes = {
+            "placement": placement.on_node(node.id),
+            "cap": cap,
+            "evaluation_only": self._is_evaluation_only,
+        }
+        run = _run(planned, offering, execution).model_copy(update=changes)
         self.run.begin_attempt(run, len(earlier) + 1)
+
+    def bequeath(
+        self,
+        heir: RunFolder,
+        planned: Planned,
+        offering: Offering,
+        checkpoint: Checkpoint,
+        is_same_gpu: bool,
+    ) -> None:
+        """The heir gets copies, so that this job's retention cannot harm it."""
+        execution = checkpoint.manifest.execution
+        if not is_same_gpu or execution.workers != offering.gpu_count:
+            execution = planned.work[offering.id].execution
+        self._create(heir, planned, _run(planned, offering, execution))
+        heir.inherit(self.run, checkpoint, planned.plan)
+
+    def _create(self, folder: RunFolder, planned: Planned, run: Run) -> None:
+        plan, stored = planned.plan, self._team_storage
+        train, held_out = (stored.read(planned.tokens_path(side)) for side in (False, True))
+        folder.create(
+            run,
+            Tokens.from_arrow(train, plan.train.sha256),
+            Tokens.from_arrow(held_out, plan.held_out.sha256),
+            stored.read(planned.template_path).decode(),
+            stored.read(planned.parent_path) if planned.parent_path else None,
+        )
 
     def result(self) -> Result | None:
         result = self.run.result()
@@ -90,7 +127,7 @@ class JobFolder:
         attempts: Sequence[AttemptRow],
         failure: Failure | None,
     ) -> Harvest:
-        if not attempts:
+        if not attempts and not job.recovery:
             return Harvest(0, [], None)
         # A driver that was killed has written no result, and one that has gave its own reason.
         error = RequestError(failure.code, failure.message) if failure else None
@@ -106,5 +143,6 @@ class JobFolder:
             for attempt in reversed(attempts)
             if _was_on(attempt, job.offering_id, self.run)
         )
-        artifacts = list(collect(self.run, planned, result, job.user, attempts[-1].worker))
+        worker = attempts[-1].worker if attempts else None
+        artifacts = list(collect(self.run, planned, result, job.user, worker))
         return Harvest(result.steps, artifacts, next(filter(None, records), None))

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from millpond_platform.contracts.job import State
 from millpond_platform.errors import (
+    HungError,
+    OutOfMemoryError,
     RunInterruptedError,
     StorageError,
     WallTimeError,
@@ -26,11 +28,14 @@ STUCK = Failure(
 )
 NODE_LOST = Failure(code="node_lost", message="Its node went away.")
 MOST_FAULTS = 3
+MOST_OUT_OF_MEMORY = 4
 MOST_ATTEMPTS = 20
 _SECONDS_TO_END = 2
 SECONDS_TO_CLEAN_UP = 60
-_FAULTS = (WorkerLostError.code, StorageError.code)
-_RETRIED = (*_FAULTS, RunInterruptedError.code, NODE_LOST.code)
+_FAULTS = tuple(
+    kind.code for kind in (WorkerLostError, HungError, StorageError, WorkersUnavailableError)
+)
+_RETRIED = (*_FAULTS, RunInterruptedError.code, NODE_LOST.code, OutOfMemoryError.code)
 
 
 class RayJob(Enum):
@@ -53,6 +58,7 @@ class Observation:
     ended_at: float | None = None
     is_clean: bool = True  # Ray shows no actor or placement group of it
     result: Result | None = None
+    is_driver_frozen: bool = False
     is_readable: bool = True  # its run folder
 
 
@@ -151,7 +157,7 @@ def _during(
             return _closed(seen, WorkerLostError.code, "The Ray job ended without a result.")
         return Step.WAIT
     is_overdue = seconds_left < _SECONDS_TO_END  # its own watchdog has failed
-    if is_cancelled or is_overdue or seen.has_lost_node:
+    if is_cancelled or is_overdue or seen.has_lost_node or seen.is_driver_frozen:
         return Step.END_RAY_JOB
     # Before its first step, a run would have nothing to publish.
     return Step.ASK_TO_STOP if job.state == State.STOPPING and attempt.step else Step.WAIT
@@ -178,7 +184,12 @@ def _reason_to_give_up(
         if outcome not in _RETRIED:
             return Failure(code=outcome, message=last.message or outcome)
         faults = sum(attempt.outcome in _FAULTS for attempt in attempts)
-        if faults >= MOST_FAULTS or len(attempts) >= MOST_ATTEMPTS:
+        too_large = sum(attempt.outcome == OutOfMemoryError.code for attempt in attempts)
+        if (
+            faults >= MOST_FAULTS
+            or too_large >= MOST_OUT_OF_MEMORY
+            or len(attempts) >= MOST_ATTEMPTS
+        ):
             return Failure(code=outcome, message=f"{last.message} That was attempt {last.number}.")
         if not last.is_clean:
             message = f"{last.message} Its workers are still there, so it was not tried again."

@@ -1,6 +1,7 @@
 """Works out what a submission asks to be trained: its recipe, its model and its data."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -11,6 +12,7 @@ from millpond_platform.contracts.wire import parse
 from millpond_platform.data.bundle import EVALUATION_FILE, TRAIN_FILE, Contents, verify_submission
 from millpond_platform.errors import NotFoundError
 from millpond_platform.jobs import models
+from millpond_platform.jobs.parents import verified_parent
 from millpond_platform.jobs.planning import DataFile, Order
 from millpond_platform.jobs.staging import split_path
 from millpond_platform.jobs.uploads import find_upload, path_of
@@ -20,6 +22,21 @@ from millpond_platform.store.tables import BundleRow, FileRow
 
 
 def order_for(
+    session: Session,
+    settings: ServiceSettings,
+    team: str,
+    submission: Submission,
+    job: PolicyRequest,
+) -> Order:
+    order = _of_data(session, settings, team, submission, job)
+    if not job.resume_from:
+        return order
+    is_exportable = submission.approval.export_approved
+    parent = verified_parent(session, team, job.resume_from, is_exportable=is_exportable)
+    return replace(order, parent=parent)
+
+
+def _of_data(
     session: Session,
     settings: ServiceSettings,
     team: str,

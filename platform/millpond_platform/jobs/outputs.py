@@ -1,6 +1,5 @@
 """What a finished job leaves: its outputs with their hashes, and the receipt that lists them."""
 
-import tarfile
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,13 +13,16 @@ from millpond_platform.jobs.lifecycle import billed_seconds
 from millpond_platform.jobs.planning import Planned
 from millpond_platform.pricing.money import dollars
 from millpond_platform.pricing.offerings import runtime_hash
+from millpond_platform.runs.archive import write_archive
+from millpond_platform.runs.checkpoints import Checkpoint
 from millpond_platform.runs.folder import RunFolder
+from millpond_platform.runs.lineage import ARCHIVE, checkpoint_adapter_sha256
+from millpond_platform.runs.plan import Plan
 from millpond_platform.runs.result import Result
 from millpond_platform.storage import Storage
 from millpond_platform.store.tables import AttemptRow, JobRow, Json, OutputRow
 
 RECEIPT_PATH = "receipt.json"  # the one output that is served from the database
-_ARCHIVE = "adapter.tar"
 
 
 class Artifact(NamedTuple):
@@ -44,27 +46,36 @@ def collect(
         return Artifact(name, kind, path, digest, storage.size(path), metadata)
 
     if checkpoint := folder.checkpoints(planned.plan).latest(lambda _: None):
-        yield stored(
-            "checkpoint",
-            "checkpoint",
-            checkpoint.state_path,
-            checkpointId=checkpoint.name,
-            policyVersion=checkpoint.manifest.step,
-            ownerUserId=owner,
-        )
+        facts = checkpoint_facts(folder, planned.plan, checkpoint, owner)
+        digest, size = checkpoint.state_sha256, len(checkpoint.state)
+        yield Artifact("checkpoint", "checkpoint", checkpoint.state_path, digest, size, facts)
     if result.adapter_sha256:
         _archive_adapter(storage)
         yield stored(
             "adapter",
             "adapter",
-            _ARCHIVE,
+            ARCHIVE,
             checkpointId=checkpoint and checkpoint.name,
             policyVersion=result.steps,
             adapterSha256=result.adapter_sha256,
+            **planned.plan.published.model_dump(mode="json", exclude={"dropout"}),
         )
     yield stored("metrics", "metrics", "metrics.jsonl", steps=result.steps)
     losses = result.model_dump(include={"baseline_loss", "final_loss"})
     yield stored("result", "metrics", "result.json", **losses, **(worker or {}))
+
+
+def checkpoint_facts(folder: RunFolder, plan: Plan, checkpoint: Checkpoint, owner: str) -> Json:
+    """What a recovery's approval names, from the checkpoint's own bytes."""
+    return {
+        "checkpointId": checkpoint.name,
+        "policyVersion": checkpoint.manifest.step,
+        "ownerUserId": owner,
+        "gpuCount": checkpoint.manifest.execution.workers,
+        "sourceInputManifestSha256": plan.sha256,
+        "adapterSha256": checkpoint_adapter_sha256(plan, checkpoint.state, folder.parent(plan)),
+        "resumeSha256": checkpoint.manifest_sha256,
+    }
 
 
 def seal(
@@ -120,6 +131,8 @@ def _inputs(submission: Submission) -> list[Ref]:
     refs += [source.dataset, *source.evidence_sets]
     if isinstance(job, PolicyRequest) and isinstance(job.reward_source, DeterministicReward):
         refs += filter(None, [job.reward_source.grader, job.reward_source.composer])
+    if isinstance(job, PolicyRequest) and job.resume_from:
+        refs.append(job.resume_from)
     if source.evaluation:
         refs += [source.evaluation.taskset, source.evaluation.dataset]
     return [_ref(*pair) for pair in dict.fromkeys((ref.id, ref.content_hash) for ref in refs)]
@@ -130,14 +143,9 @@ def _ref(name: str, content_hash: str) -> Ref:
 
 
 def _archive_adapter(storage: Storage) -> None:
-    """With no times or owners in it, so that the same adapter always gives the same bytes."""
+    # A name with a dot is a write that was cut short.
+    names = [name for name in storage.names_in("adapter") if not name.startswith(".")]
     with tempfile.TemporaryFile() as scratch:
-        with tarfile.open(fileobj=scratch, mode="w") as archive:
-            for name in storage.names_in("adapter"):
-                if not name.startswith("."):  # a write that was cut short
-                    entry = tarfile.TarInfo(f"adapter/{name}")
-                    entry.size = storage.size(entry.name)
-                    with storage.open(entry.name) as file:
-                        archive.addfile(entry, file)
+        write_archive(storage.under("adapter"), names, scratch)
         scratch.seek(0)
-        storage.copy_in(_ARCHIVE, scratch)
+        storage.copy_in(ARCHIVE, scratch)

@@ -42,10 +42,13 @@ class Order:
     held_out: tuple[DataFile, ...]
     dataset_hash: str | None = None  # a bundle's own, for choosing rows
     notes: tuple[str, ...] = ()
+    parent: DataFile | None = None
 
     def stored_paths(self) -> list[str]:
         """Of the uploads, or of the bundle's whole folder."""
-        files = (*self.train, *self.held_out)
+        files = [*self.train, *self.held_out]
+        if self.parent and self.parent.path.startswith("files/"):  # else it is its own job's
+            files.append(self.parent)
         return [file.path.rpartition("/")[0] if file.bundled_as else file.path for file in files]
 
 
@@ -65,7 +68,12 @@ class Planned(Document):
         return all(map(storage.exists, self.stored_paths()))
 
     def stored_paths(self) -> list[str]:
-        return [self.template_path, *map(self.tokens_path, (False, True))]
+        parent = filter(None, [self.parent_path])
+        return [self.template_path, *map(self.tokens_path, (False, True)), *parent]
+
+    @property
+    def parent_path(self) -> str | None:
+        return f"tokens/{self.plan.parent.sha256}.safetensors" if self.plan.parent else None
 
     def tokens_path(self, held_out: bool) -> str:
         return f"tokens/{(self.plan.held_out if held_out else self.plan.train).sha256}.arrow"
@@ -115,6 +123,7 @@ def _input_hash(order: Order, offerings: tuple[Offering, ...], settings: Service
     return canonical_hash(
         [
             [order.recipe.model_dump(), order.model, order.dataset_hash],
+            order.parent.sha256 if order.parent else None,
             [[[file.name, file.sha256] for file in side] for side in (order.train, order.held_out)],
             [
                 offering.model_dump(exclude={"hourly_rate": True, "hardware": {"rates"}})

@@ -150,7 +150,9 @@ def start(
         if row.state != "submitted":
             content = vetted.submission.content_hash
             job = made_before(session, JobRow, caller.team, row.id, content)
-            job = job or enqueue(service, session, caller, vetted, options, time.time())
+            job = job or enqueue(
+                service, session, caller, vetted, options, new_id("job"), time.time()
+            )
             row.job_id = job.id
             row.state, row.revision = "submitted", row.revision + 1
     return row

@@ -21,7 +21,7 @@ def record(
         case events.Placed():
             _enter(journal, "Loading the model")
         case events.Note():
-            journal.tell("note", scrub(event.text))
+            journal.tell(event.kind or "note", scrub(event.text))
         case events.Started():
             attempt.step = event.from_step
             execution = event.execution

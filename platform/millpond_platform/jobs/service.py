@@ -42,7 +42,10 @@ class Service:
         return self._storage.under(f"teams/{team}")
 
     def run_folder(self, job: JobRow) -> RunFolder:
-        return RunFolder(self.storage(job.team).under(f"jobs/{job.id}").location)
+        return self.run_folder_of(job.team, job.id)
+
+    def run_folder_of(self, team: str, job_id: str) -> RunFolder:
+        return RunFolder(self.storage(team).under(f"jobs/{job_id}").location)
 
 
 def read_stock(session: Session) -> Stock:

@@ -21,7 +21,7 @@ def waiting_phase(offering: Offering, *, is_out_of_stock: bool) -> str:
 
 
 def wait_for_node(journal: Journal, offering: Offering, phase: str, seconds: float) -> None:
-    message = f"{phase}, for up to {seconds:g} seconds. Nothing is billed until one is launched."
+    message = f"{phase}. The wait is free, and lasts {seconds:g} seconds at most."
     _provision(journal, phase)
     journal.job.phase = phase
     journal.tell("gpu_waiting", message, {"availabilityId": offering.id})

@@ -12,6 +12,7 @@ from millpond_platform.contracts.wire import Ref, VersionedRef
 from millpond_platform.data.readers.files import known_format
 from millpond_platform.errors import DataError, RequestError
 from millpond_platform.jobs.service import Service
+from millpond_platform.runs.lineage import ARCHIVE
 from millpond_platform.store import owned
 from millpond_platform.store.keys import Caller
 from millpond_platform.store.tables import FileRow, new_id
@@ -27,7 +28,8 @@ def store_upload(
         message = f"The file's name {filename!r:.80} cannot be used. Give it a short, plain one."
         raise RequestError("invalid_filename", message, "file")
     try:
-        known_format(Path(name))
+        if name != ARCHIVE:
+            known_format(Path(name))
     except DataError as error:
         raise error.at("file") from None
     digest = file_sha256(content)

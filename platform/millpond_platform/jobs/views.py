@@ -19,6 +19,7 @@ from millpond_platform.contracts.job import (
     PhaseSeconds,
     QueueStatus,
     Receipt,
+    Recovery,
     State,
     StepProgress,
 )
@@ -60,6 +61,7 @@ def job_view(job: JobRow, now: float) -> Job:
         submission_hash=job.content_hash,
         state=State(job.state),
         queue=queue,
+        recovery=Recovery.model_validate(job.recovery) if job.recovery else None,
         phase=job.phase,
         version=job.version,
         progress=1 if job.state == State.SUCCEEDED else job.steps_done / job.steps_planned,

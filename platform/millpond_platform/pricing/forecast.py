@@ -103,8 +103,10 @@ def forecast(
             if is_measured:
                 measured.add(part)
         once[Part.STARTUP] = once[Part.STARTUP].plus(_BOOT_RANGE.times(boot_seconds))
-        share = seconds_of(work.first_step, work, rates) / seconds_of(work.training, work, rates)
-        first_step = once[Part.TRAINING].times(share)
+        if training := seconds_of(work.training, work, rates):  # a recovery may have none left
+            first_step = once[Part.TRAINING].times(
+                seconds_of(work.first_step, work, rates) / training
+            )
 
     def phase_time(phase: Phase, counts: dict[Part, int]) -> PhaseTime:
         spans = [once[part].times(count) for part, count in counts.items() if part in once]

@@ -1,6 +1,8 @@
 """Checkpoint folders. One exists once its manifest, written last, verifies."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from millpond_platform.contracts.canonical import sha256
@@ -10,6 +12,8 @@ from millpond_platform.storage import Storage
 
 KEPT = 3
 SECONDS_BETWEEN_CHECKPOINTS = 300
+_MOST_SHARE_OF_A_RUN = 0.02
+_NAME = re.compile(r"step-\d+-attempt-\d+")
 _STATE = "state.safetensors"
 _MANIFEST = "manifest.json"
 
@@ -26,6 +30,15 @@ class Checkpoint(NamedTuple):
     name: str
     manifest: Manifest
     state: bytes
+    manifest_sha256: str
+
+    @property
+    def attempt(self) -> int:
+        return _attempt_of(self.name)
+
+    @property
+    def state_sha256(self) -> str:
+        return self.manifest.files[_STATE]
 
     @property
     def state_path(self) -> str:
@@ -54,18 +67,22 @@ class Checkpoints:
         return name
 
     def latest(self, notify: Callable[[str], None]) -> Checkpoint | None:
-        for name in reversed(self._names()):
+        for name in reversed(self.names()):
             try:
                 return self._load(name)
-            except (OSError, ValueError) as error:
+            except (FileNotFoundError, ValueError) as error:  # a storage that is away is no damage
                 cause = "a file is missing" if isinstance(error, OSError) else "it is damaged"
                 notify(f"Passed over the checkpoint {name}: {cause}.")
         return None
 
+    def whole(self, name: str) -> Checkpoint | None:
+        with suppress(FileNotFoundError, ValueError):
+            return self._load(name) if name in self.names() else None
+        return None
+
     def _load(self, name: str) -> Checkpoint:
-        manifest = Manifest.model_validate_json(
-            self._storage.read(f"checkpoints/{name}/{_MANIFEST}")
-        )
+        described = self._storage.read(f"checkpoints/{name}/{_MANIFEST}")
+        manifest = Manifest.model_validate_json(described)
         state = self._storage.read(f"checkpoints/{name}/{_STATE}")
         if (
             manifest.files != {_STATE: sha256(state)}
@@ -73,14 +90,15 @@ class Checkpoints:
             or not name.startswith(_prefix(manifest.step))
         ):
             raise ValueError(name)
-        return Checkpoint(name, manifest, state)
+        return Checkpoint(name, manifest, state, sha256(described))
 
-    def _names(self) -> list[str]:
-        return [name for name in self._storage.names_in("checkpoints") if name.startswith("step-")]
+    def names(self) -> list[str]:
+        return [name for name in self._storage.names_in("checkpoints") if _NAME.fullmatch(name)]
 
     def _prune(self, newest: str) -> None:
-        """Any that sorts after the newest was passed over, so it goes too."""
-        names = self._names()
+        """Any that sorts after the newest was passed over, so it goes too. A later attempt's
+        stay, for this one may have been frozen and replaced."""
+        names = [name for name in self.names() if _attempt_of(name) <= _attempt_of(newest)]
         whole = [
             name
             for name in names
@@ -88,6 +106,15 @@ class Checkpoints:
         ]
         for name in set(names) - set(whole[-KEPT:]):
             self._storage.remove_folder(f"checkpoints/{name}")
+
+
+def seconds_between_checkpoints(seconds_to_save: float) -> float:
+    """A large adapter on a slow bucket is saved less often."""
+    return max(SECONDS_BETWEEN_CHECKPOINTS, seconds_to_save / _MOST_SHARE_OF_A_RUN)
+
+
+def _attempt_of(name: str) -> int:
+    return int(name.rpartition("-")[2])
 
 
 def _prefix(step: int) -> str:

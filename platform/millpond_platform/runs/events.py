@@ -1,18 +1,19 @@
 """What a worker tells the world, as numbered files that are written once."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from millpond_platform.contracts.common import Document
+from millpond_platform.contracts.common import UNLESS_USED, Document
 from millpond_platform.runs.execution import Execution
 from millpond_platform.storage import Storage
 
 # Quick steps share a file, so that a bucket is not written to many times a second.
 _SECONDS_BETWEEN_FILES = 0.5
+_SECONDS_BETWEEN_PULSES = 10
 
 
 class Placed(Document):
@@ -21,9 +22,19 @@ class Placed(Document):
     type: Literal["placed"] = "placed"
 
 
+NoteKind = Literal["execution_changed", "save_passed_over"]
+
+
 class Note(Document):
     type: Literal["note"] = "note"
     text: str
+    kind: Annotated[NoteKind | None, UNLESS_USED] = None
+
+
+class Pulse(Document):
+    """Long work is going on, that has nothing to report yet."""
+
+    type: Literal["pulse"] = "pulse"
 
 
 class Started(Document):
@@ -92,7 +103,18 @@ class Timed(Document):
     ended_at: float  # in seconds since 1970
 
 
-Event = Placed | Note | Started | Stepped | Evaluated | Sampled | Checkpointed | Published | Timed
+Event = (
+    Placed
+    | Note
+    | Pulse
+    | Started
+    | Stepped
+    | Evaluated
+    | Sampled
+    | Checkpointed
+    | Published
+    | Timed
+)
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
 
 
@@ -111,6 +133,15 @@ class EventWriter:
         recent = time.monotonic() - self._written_at < _SECONDS_BETWEEN_FILES
         if not (recent and isinstance(event, Stepped)):
             self.flush()
+
+    def pulse(self) -> None:
+        if time.monotonic() - self._written_at > _SECONDS_BETWEEN_PULSES:
+            self.emit(Pulse())
+
+    def write(self, events: Iterable[Event]) -> None:
+        """In one file."""
+        self._waiting += events
+        self.flush()
 
     @contextmanager
     def timing(self, part: TimedPart) -> Iterator[None]:

@@ -10,15 +10,17 @@ from typing import Annotated, Literal, TypeVar
 import pyarrow as pa
 from filelock import FileLock, Timeout
 from pydantic import Field, ValidationError
+from safetensors.numpy import load
 
 from millpond_platform.contracts.canonical import sha256
 from millpond_platform.contracts.common import UNLESS_USED, Document
 from millpond_platform.contracts.recipe import Extension, ResourceLimits
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.errors import FolderError, MillpondError
-from millpond_platform.runs.checkpoints import Checkpoints
-from millpond_platform.runs.events import EventReader
+from millpond_platform.runs.checkpoints import Checkpoint, Checkpoints
+from millpond_platform.runs.events import EventReader, EventWriter
 from millpond_platform.runs.execution import Execution
+from millpond_platform.runs.lineage import Weights
 from millpond_platform.runs.plan import Plan, TokenCounts
 from millpond_platform.runs.result import Failure, History, Result
 from millpond_platform.storage import Storage
@@ -26,7 +28,7 @@ from millpond_platform.storage import Storage
 NODE_LABEL = "ray.io/node-id"
 _RUN, _RESULT, _METRICS = "run.json", "result.json", "metrics.jsonl"
 _TRAIN, _HELD_OUT = "tokens/train.arrow", "tokens/held-out.arrow"
-_TEMPLATE = "tokens/chat_template.jinja"
+_TEMPLATE, _PARENT = "tokens/chat_template.jinja", "tokens/parent.safetensors"
 _OWN_NAMES = (_RUN, _RESULT, _METRICS, "adapter", "checkpoints", "attempts", "tokens", "stop")
 _RAY_WORKING_DIRECTORY = "/runtime_resources/working_dir_files/"
 
@@ -67,6 +69,7 @@ class Run(Document):
     execution: Execution
     placement: Placement
     cap: Cap | None = None
+    evaluation_only: Annotated[bool, UNLESS_USED] = False
 
 
 class RunFolder:
@@ -121,17 +124,27 @@ class RunFolder:
         finally:
             lock.release()
 
-    def create(self, run: Run, train: Tokens, held_out: Tokens, template: str) -> None:
+    def create(
+        self, run: Run, train: Tokens, held_out: Tokens, template: str, parent: bytes | None = None
+    ) -> None:
         self.check_is_free()
         with self._explaining_storage_faults():
             try:
                 self.storage.write(_TRAIN, train.to_arrow())
                 self.storage.write(_HELD_OUT, held_out.to_arrow())
                 self.storage.write(_TEMPLATE, template.encode())
+                if parent:
+                    self.storage.write(_PARENT, parent)
                 self.storage.write(_RUN, run.to_json())
             except BaseException:
                 self.storage.remove_folder("tokens")  # or the same command could not be run again
                 raise
+
+    def inherit(self, source: "RunFolder", checkpoint: Checkpoint, plan: Plan) -> None:
+        """Another run's checkpoint and its history up to there become attempt 0."""
+        step, execution = checkpoint.manifest.step, checkpoint.manifest.execution
+        EventWriter(self.storage, 0).write(source.history().until(step))
+        self.checkpoints(plan).save(step, 0, execution, checkpoint.state)
 
     def exists(self) -> bool:
         return self.storage.exists(_RUN)
@@ -176,11 +189,20 @@ class RunFolder:
             raise self._damaged(_TEMPLATE, "it is not the plan's")
         return source.decode()
 
+    def parent(self, plan: Plan) -> Weights:
+        if not plan.parent:
+            return {}
+        content = self.storage.read(_PARENT) if self.storage.exists(_PARENT) else b""
+        if sha256(content) != plan.parent.sha256:
+            raise self._damaged(_PARENT, "it is not the plan's")
+        return load(content)
+
     def verify(self, plan: Plan) -> None:
         """Raises now what a worker would raise later."""
         self.train_tokens(plan)
         self.held_out_tokens(plan)
         self.template(plan)
+        self.parent(plan)
         self.history()
 
     def checkpoints(self, plan: Plan) -> Checkpoints:
@@ -198,6 +220,18 @@ class RunFolder:
 
     def is_interrupted(self, attempt: int) -> bool:
         return self.storage.exists(f"attempts/{attempt}/interrupt")
+
+    def is_superseded(self, attempt: int) -> bool:
+        """For an attempt that was frozen or cut off, and has been given up for lost."""
+        return self.storage.exists(f"attempts/{attempt + 1}/{_RUN}") or self.storage.exists(_RESULT)
+
+    def beat(self, attempt: int) -> None:
+        self.storage.write(f"attempts/{attempt}/heartbeat", str(time.time()).encode())
+
+    def last_beat(self, attempt: int) -> float | None:
+        """When the attempt's driver last showed that it runs."""
+        name = f"attempts/{attempt}/heartbeat"
+        return float(self.storage.read(name)) if self.storage.exists(name) else None
 
     def tell_to_stop(self) -> None:
         self.storage.write("stop", b"")
@@ -229,7 +263,7 @@ class RunFolder:
     def _tokens(self, name: str, counts: TokenCounts) -> Tokens:
         try:
             return Tokens.from_arrow(self.storage.read(name), counts.sha256)
-        except (OSError, ValueError) as error:
+        except (FileNotFoundError, ValueError) as error:
             raise self._damaged(name, str(error)) from None
 
     def _damaged(self, name: str, cause: str) -> FolderError:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from millpond_platform.contracts.canonical import canonical_hash
 from millpond_platform.contracts.common import UNLESS_USED, Document
-from millpond_platform.contracts.recipe import BaseModelPin, Dataset, Lora, Optimizer
+from millpond_platform.contracts.recipe import AdapterMode, BaseModelPin, Dataset, Lora, Optimizer
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.runs.schedule import Schedule
 
@@ -30,6 +30,15 @@ class TokenCounts(Document):
         )
 
 
+class Parent(Document):
+    """The adapter that a stage starts from."""
+
+    sha256: str
+    mode: AdapterMode
+    rank: int
+    target_modules: tuple[str, ...]
+
+
 class Plan(Document):
     format: Literal["millpond.plan.v1"] = "millpond.plan.v1"
     base_model: BaseModelPin
@@ -42,11 +51,25 @@ class Plan(Document):
     lora: Lora
     optimizer: Optimizer
     quantize: Annotated[Literal["nf4"] | None, UNLESS_USED] = None
+    parent: Annotated[Parent | None, UNLESS_USED] = None
 
     @property
     def adapter(self) -> Lora:
-        """The adapter that the workers hold."""
-        return self.lora
+        """The adapter that the workers hold: with a frozen parent's ranks, at the new scaling."""
+        lora, parent = self.lora, self.parent
+        if not parent or parent.mode == "shared":
+            return lora
+        rank, targets = parent.rank + lora.rank, {*parent.target_modules, *lora.target_modules}
+        alpha = lora.alpha / lora.rank * rank
+        return lora.model_copy(
+            update={"rank": rank, "alpha": alpha, "target_modules": tuple(sorted(targets))}
+        )
+
+    @property
+    def published(self) -> Lora:
+        """A joined adapter has both scalings in its weights."""
+        held = self.adapter
+        return held if held is self.lora else held.model_copy(update={"alpha": float(held.rank)})
 
     @property
     def sha256(self) -> str:

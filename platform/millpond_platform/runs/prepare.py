@@ -14,9 +14,10 @@ from millpond_platform.data.selection import Ranking, split_off
 from millpond_platform.data.source import Source, open_source
 from millpond_platform.data.tokenizer import ChatTokenizer, chat_tokenizer
 from millpond_platform.data.tokens import Tokens
-from millpond_platform.errors import DataError, ModelError
+from millpond_platform.errors import DataError, ModelError, RecipeError
 from millpond_platform.observer import Observer
 from millpond_platform.runs.architecture import read_shape
+from millpond_platform.runs.lineage import Adapter, as_parent
 from millpond_platform.runs.model import ModelFiles, find_model, find_tokenizer, verify_revision
 from millpond_platform.runs.plan import Plan, TokenCounts
 from millpond_platform.runs.request import DEFAULT_LENGTH, UNPINNED
@@ -64,6 +65,7 @@ class Prepared:
     train: Tokens
     held_out: Tokens
     template: str
+    parent: bytes | None
 
 
 def check(recipe: SftRecipe, data: DataRequest, settings: Settings, observer: Observer) -> Checked:
@@ -129,7 +131,9 @@ def refusal(checked: Checked, *, skip_bad_rows: bool) -> str | None:
     return None
 
 
-def make_plan(checked: Checked, *, skip_bad_rows: bool, observer: Observer) -> Prepared:
+def make_plan(
+    checked: Checked, *, skip_bad_rows: bool, observer: Observer, parent: Adapter | None = None
+) -> Prepared:
     problems = checked.problems
     if reason := refusal(checked, skip_bad_rows=skip_bad_rows):
         listed = "".join(f"\n  {problem}" for problem in problems[:_PROBLEMS_IN_A_MESSAGE])
@@ -140,6 +144,12 @@ def make_plan(checked: Checked, *, skip_bad_rows: bool, observer: Observer) -> P
     recipe, tokenizer = checked.recipe, checked.tokenizer
     revision = checked.model.revision()
     verify_revision(checked.model.id, "revision", recipe.base_model.revision, revision)
+    mode, lineage, weights = recipe.millpond.adapter_mode, None, None
+    if parent:
+        mode = mode or "residual_append"
+        lineage, weights = as_parent(parent, mode, recipe.lora, checked.shape, revision)
+    elif mode:
+        raise RecipeError("--adapter-mode says how to go on from a parent. Name one with --from.")
     train, held_out = _split(checked)
     if not held_out.rows:
         observer.note("All rows are the same, so none is held out. Give --eval to measure the run.")
@@ -161,8 +171,9 @@ def make_plan(checked: Checked, *, skip_bad_rows: bool, observer: Observer) -> P
         lora=recipe.lora,
         optimizer=recipe.optimizer,
         quantize=recipe.millpond.quantize,
+        parent=lineage,
     )
-    return Prepared(plan, train, held_out, tokenizer.source)
+    return Prepared(plan, train, held_out, tokenizer.source, weights)
 
 
 def _pinned(value: str) -> str | None:

@@ -74,6 +74,8 @@ FLAG_FIELDS = {
     "checkpoint_every": ("millpond", "checkpointEvery"),
     "samples": ("millpond", "samples"),
     "reference": ("millpond", "reference"),
+    "deterministic": ("millpond", "deterministic"),
+    "adapter_mode": ("millpond", "adapterMode"),
     "template_kwargs": ("millpond", "templateKwargs"),
     "chat_template": ("millpond", "chatTemplate"),
     "prompt_column": ("millpond", "promptColumn"),

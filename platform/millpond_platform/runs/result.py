@@ -76,6 +76,11 @@ class History:
         lines = (step.model_dump_json(include=_METRICS) for step in self.steps.values())
         return "".join(f"{line}\n" for line in lines).encode()
 
+    def until(self, last: int) -> list[Event]:
+        """What a run that goes on from that step inherits."""
+        kinds = (self.steps, self.evaluations, self.samples)
+        return [event for by_step in kinds for step, event in by_step.items() if step <= last]
+
     def result(self, plan: Plan, error: MillpondError | None) -> Result:
         losses = {step: event.loss for step, event in sorted(self.evaluations.items())}
         return Result(

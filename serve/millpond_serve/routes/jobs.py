@@ -15,8 +15,9 @@ from millpond_platform.contracts.job import (
     Outputs,
     State,
 )
+from millpond_platform.contracts.recovery import RecoveryRequest
 from millpond_platform.contracts.submission import Submission
-from millpond_platform.jobs import admission, control, views
+from millpond_platform.jobs import admission, control, recovery, views
 from millpond_platform.store import owned
 from millpond_platform.store.jobs import shown_job, shown_page
 from millpond_platform.store.tables import JobRow
@@ -66,6 +67,13 @@ async def cancel_job(call: Calling, job_id: str) -> Response:
 async def stop_after_group(call: Calling, job_id: str) -> Response:
     """Ends the step, evaluates, publishes the adapter and succeeds."""
     return await _ask(call, job_id, State.STOPPING)
+
+
+@router.post("/{job_id}/recover", **takes(RecoveryRequest, Job))
+async def recover_job(call: Calling, job_id: str) -> Response:
+    """Makes a new job, which goes on from a checkpoint of this one under new caps."""
+    job = await call.slowly(recovery.recover, call.caller, job_id, await call.body(RecoveryRequest))
+    return reply(views.job_view(job, time.time()))
 
 
 @router.get("/{job_id}/events", response_model=EventPage)

@@ -12,13 +12,11 @@ from millpond_platform.contracts.bundle import ArtifactUpload, StagedArtifact
 from millpond_platform.contracts.compute import Capabilities, Catalog
 from millpond_platform.contracts.estimate import Estimate, EstimateRequest
 from millpond_platform.jobs import estimating, staging
-from millpond_platform.jobs.capabilities import capabilities, unsupported
+from millpond_platform.jobs.capabilities import capabilities
 from millpond_platform.jobs.occupancy import Occupancy
 from millpond_platform.jobs.queue import read_queue
 from millpond_platform.jobs.service import read_stock
 from millpond_platform.pricing.offerings import image_digest
-from millpond_platform.store import owned
-from millpond_platform.store.tables import JobRow
 from millpond_serve.routing import Calling, reply, takes
 
 router = APIRouter(prefix="/v1/training", tags=["Training"])
@@ -52,11 +50,3 @@ async def estimate(call: Calling) -> Response:
     """Prices the exact plan. It launches nothing and reserves nothing."""
     quoted = await call.slowly(estimating.quote, call.caller, await call.body(EstimateRequest))
     return reply(quoted.estimate)
-
-
-@router.post("/jobs/{job_id}/recover")
-def recover_job(call: Calling, job_id: str) -> None:
-    """Refused: this service does not offer it."""
-    with call.service.database.reading() as session:
-        owned.find(session, JobRow, call.team, job_id)
-    raise unsupported("checkpoint recovery")

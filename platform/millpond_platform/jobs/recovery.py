@@ -1,0 +1,197 @@
+"""Makes a job that goes on from another's checkpoint, in a run folder of its own."""
+
+import time
+from typing import Any
+
+from sqlalchemy import select
+
+from millpond_platform.contracts.canonical import canonical_hash
+from millpond_platform.contracts.job import Recovery, State
+from millpond_platform.contracts.recovery import RecoveryRequest, ResourceApproval
+from millpond_platform.contracts.submission import Submission, UnsealedSubmission
+from millpond_platform.contracts.wire import parse
+from millpond_platform.errors import ConflictError, NotFoundError, RequestError
+from millpond_platform.jobs.admission import Vetted, admit_once, earlier_job
+from millpond_platform.jobs.appraisal import Appraiser
+from millpond_platform.jobs.capabilities import supported_job
+from millpond_platform.jobs.closing import Documents
+from millpond_platform.jobs.folders import JobFolder
+from millpond_platform.jobs.outputs import checkpoint_facts
+from millpond_platform.jobs.placing import eligible_offerings
+from millpond_platform.jobs.planning import Planned
+from millpond_platform.jobs.service import Service, read_stock
+from millpond_platform.pricing.offerings import Offering, Stock
+from millpond_platform.runs.checkpoints import Checkpoint
+from millpond_platform.store import owned
+from millpond_platform.store.keys import Caller
+from millpond_platform.store.tables import AttemptRow, InputRow, JobDocumentsRow, JobRow, new_id
+
+_APPROVAL_CODES = {
+    "ownerUserId": "approval_owner_mismatch",
+    "teamId": "team_mismatch",
+    "sourceJobId": "approval_job_mismatch",
+    "sourceInputManifestSha256": "approval_manifest_mismatch",
+    "adapterSha256": "approval_adapter_mismatch",
+    "resumeSha256": "approval_resume_mismatch",
+}
+
+
+def recover(service: Service, caller: Caller, job_id: str, request: RecoveryRequest) -> JobRow:
+    with service.database.reading() as session:
+        source = owned.find(session, JobRow, caller.team, job_id)
+        documents = Documents.of(session.get_one(JobDocumentsRow, source.id))
+        inputs = tuple(session.scalars(select(InputRow.path).filter_by(job_id=source.id)))
+        query = select(AttemptRow).filter_by(job_id=source.id).order_by(AttemptRow.number)
+        attempts, stock = list(session.scalars(query)), read_stock(session)
+    if source.user != caller.user:
+        message = f"Only {source.user}, who submitted {source.id}, may recover it. Ask them."
+        raise RequestError("not_job_owner", message)
+    submission = _submission(documents.submission, source, request)
+    if job := earlier_job(service, caller, submission):
+        return job
+    _check_state(source, request)
+    plan, folder = documents.planned.plan, JobFolder(service, source)
+    checkpoint = _checkpoint(folder, documents.planned, request.checkpoint_id)
+    if approval := request.resource_approval:
+        _verify(approval, source, checkpoint_facts(folder.run, plan, checkpoint, source.user))
+
+    trained_on = _gpu_type(source, attempts, checkpoint, stock)
+    offerings = _offerings(stock, submission, documents.planned, request, trained_on)
+    seconds: float = request.maximum_wall_seconds
+    if approval:
+        seconds = min(seconds, approval.maximum_gpu_seconds / offerings[0].gpu_count)
+    planned = _with_wall_time(documents.planned, seconds)
+    step = checkpoint.manifest.step
+    recovery = Recovery(
+        resource_approval=approval,
+        mode=request.mode,
+        training_workload_complete=step == plan.schedule.steps,
+        source_job_id=source.id,
+        checkpoint_id=checkpoint.name,
+        policy_version=step,
+        completed_groups=step,
+    )
+    vetted = Vetted(submission, planned, offerings, inputs, (), recovery=recovery)
+    left = _work_left(planned, 0 if request.mode else plan.schedule.steps - step)
+    options = Appraiser(service, caller, left).ranked(offerings, submission)
+
+    name, offering = new_id("job"), options[0].offering
+    job = None
+    try:
+        heir = service.run_folder_of(caller.team, name)
+        folder.bequeath(heir, planned, offering, checkpoint, offering.gpu_type == trained_on)
+        job = admit_once(service, caller, vetted, options, name, time.time())
+    except RequestError as error:
+        raise error.at(error.field.removeprefix("budget.")) if error.field else error from None
+    finally:
+        if not job or job.id != name:
+            service.storage(caller.team).remove_folder(f"jobs/{name}")
+    return job
+
+
+def _submission(original: Submission, source: JobRow, request: RecoveryRequest) -> Submission:
+    """The source's, under the new caps. The same request gives the same hash."""
+    document, usd = original.model_copy(deep=True).wire(), request.maximum_spend_usd
+    for key in ("contentHash", "physicalPlacement"):
+        document.pop(key, None)
+    if request.evaluation_gpu_type:
+        document.pop("gpuSelection", None)
+    document["idempotencyKey"] = request.idempotency_key
+    document["budget"] = {
+        "maximumSpendUsd": usd,
+        "maximumWallSeconds": request.maximum_wall_seconds,
+    }
+    document["job"]["recipe"]["resourceLimits"]["wallTimeMs"] = request.maximum_wall_seconds * 1000
+    document["approval"] |= {
+        "approvalHash": canonical_hash([source.id, request.wire()]),
+        "maximumSpendUsd": usd,
+    }
+    submission = parse(UnsealedSubmission, document).sealed()
+    supported_job(submission)
+    return submission
+
+
+def _check_state(source: JobRow, request: RecoveryRequest) -> None:
+    state = State(source.state)
+    if source.version != request.expected_version:
+        message = f"The job is now {state}, at version {source.version}. Read it, and ask again."
+        raise ConflictError("stale_version", message, "expectedVersion")
+    if not state.is_terminal:
+        message = f"The job is still {state}. Wait for its end, or cancel it."
+        raise ConflictError("job_not_finished", message)
+    if state is State.SUCCEEDED and source.steps_done == source.steps_planned and not request.mode:
+        message = (
+            "The job has made all its steps. To train its adapter further, submit with --from."
+        )
+        raise ConflictError("nothing_to_recover", message)
+
+
+def _checkpoint(folder: JobFolder, planned: Planned, name: str) -> Checkpoint:
+    checkpoints = folder.run.checkpoints(planned.plan)
+    if checkpoint := checkpoints.whole(name):
+        return checkpoint
+    latest = checkpoints.latest(lambda _: None)
+    fix = f"The last whole one is {latest.name}" if latest else "None is left; submit the job again"
+    if name in checkpoints.names():
+        raise ConflictError("checkpoint_damaged", f"{name} is damaged. {fix}.", "checkpointId")
+    message = f"The job has no checkpoint {name!r}. {fix}."
+    raise NotFoundError("checkpoint_not_found", message, "checkpointId")
+
+
+def _verify(approval: ResourceApproval, source: JobRow, facts: dict[str, Any]) -> None:
+    """Its other fields equal the request's, and have been checked as those."""
+    given, actual = approval.wire(), facts | {"teamId": source.team, "sourceJobId": source.id}
+    for key, code in _APPROVAL_CODES.items():
+        if given[key] != actual[key]:
+            field = f"resourceApproval.{key}"
+            raise RequestError(code, f"{field} should be {actual[key]}. Approve it anew.", field)
+
+
+def _gpu_type(
+    source: JobRow, attempts: list[AttemptRow], checkpoint: Checkpoint, stock: Stock
+) -> str | None:
+    """Of the attempt that made the checkpoint."""
+    for attempt in attempts:
+        if attempt.number == checkpoint.attempt and attempt.worker:
+            return str(attempt.worker["gpuType"])
+    offering = stock.find(source.offering_id)
+    return offering.gpu_type if offering else None
+
+
+def _offerings(
+    stock: Stock,
+    submission: Submission,
+    planned: Planned,
+    request: RecoveryRequest,
+    trained_on: str | None,
+) -> list[Offering]:
+    if wanted := request.evaluation_gpu_type:
+        allowed = [o for o in stock.offerings if submission.approval.region in (None, o.region)]
+    else:
+        allowed = eligible_offerings(stock, submission, 1, None)
+    gpu_type = wanted or trained_on
+    if fitting := [o for o in allowed if o.gpu_type == gpu_type and o.id in planned.work]:
+        return [o for o in fitting if o.gpu_count == min(one.gpu_count for one in fitting)]
+    message = f"The job fits no offering of {gpu_type or 'its GPU'}. There are: {stock.listing()}."
+    raise RequestError("no_matching_offering", message, wanted and "evaluationGpuType")
+
+
+def _with_wall_time(planned: Planned, seconds: float) -> Planned:
+    limits = planned.recipe.resource_limits.model_copy(update={"wall_time_ms": int(seconds * 1000)})
+    recipe = planned.recipe.model_copy(update={"resource_limits": limits})
+    return planned.model_copy(update={"recipe": recipe, "notes": ()})
+
+
+def _work_left(planned: Planned, steps: int) -> Planned:
+    share = steps / planned.plan.schedule.steps
+    left = {
+        name: work.model_copy(
+            update={
+                "steps": steps,
+                "training": work.training * share,
+                "validations": round(work.validations * share),
+            }
+        )
+        for name, work in planned.work.items()
+    }
+    return planned.model_copy(update={"work": left})

@@ -1,0 +1,196 @@
+"""A new stage's parent adapter, and the one adapter that the two are published as.
+
+The parent is kept with its scaling folded into B, so that B @ A is all that it adds to a weight.
+"""
+
+import json
+import math
+import tarfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from millpond_platform.contracts.canonical import sha256
+from millpond_platform.contracts.recipe import MOST_RANK, AdapterMode, Lora
+from millpond_platform.errors import ParentError
+from millpond_platform.runs.plan import Parent, Plan
+from millpond_platform.runs.shape import ModelShape
+from millpond_platform.storage import Storage
+
+Weights = dict[str, NDArray[np.float32]]
+
+ARCHIVE, WEIGHTS_FILE = "adapter.tar", "adapter_model.safetensors"
+CONFIG_FILE, PLAN_FILE = "adapter_config.json", "millpond_plan.json"
+WEIGHT = "weight/"  # the prefix of the weights' names in a checkpoint
+_DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+_MALFORMED = (ValueError, LookupError, TypeError, ArithmeticError)
+_NOT_PLAIN = ("use_dora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
+
+
+class Adapter(NamedTuple):
+    weights: Weights
+    rank: int
+    alpha: float
+    base_revision: str | None
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return tuple(sorted({layer_of(name).rpartition(".")[2] for name in self.weights}))
+
+
+def layer_of(name: str) -> str:
+    """From a weight's name in a PEFT file."""
+    return name.removeprefix("base_model.model.").removesuffix(_DOWN).removesuffix(_UP)
+
+
+def rank_axis(name: str) -> int:
+    return int(name.endswith(_UP))
+
+
+def adapter_folder(location: str) -> Storage:
+    """Of a run, or the folder itself."""
+    try:
+        storage = Storage.at(location)
+        for folder in (storage.under("adapter"), storage):
+            if folder.exists(WEIGHTS_FILE):
+                return folder
+    except (OSError, ValueError) as error:
+        raise ParentError(f"Cannot read {location} ({error}). Check --from.") from None
+    raise ParentError(
+        f"{location} holds no {WEIGHTS_FILE}. Give --from a job's id, a finished run's folder or "
+        "an adapter's."
+    )
+
+
+def read_folder(folder: Storage) -> Adapter:
+    return _read(lambda name: folder.read(name) if folder.exists(name) else None)
+
+
+def read_archive(path: Path) -> Adapter:
+    def member(name: str) -> bytes | None:
+        with tarfile.open(path, "r:") as archive, suppress(KeyError):
+            entry = archive.getmember(f"adapter/{name}")
+            file = archive.extractfile(entry) if entry.isfile() else None
+            return file.read() if file else None
+        return None
+
+    return _read(member)
+
+
+def as_parent(
+    adapter: Adapter, mode: AdapterMode, lora: Lora, shape: ModelShape, base_revision: str
+) -> tuple[Parent, bytes]:
+    """Refuses a parent that the stage could not start from exactly."""
+    if adapter.base_revision not in (None, base_revision):
+        raise ParentError(
+            f"The parent was trained on revision {adapter.base_revision} of its model, and this "
+            f"stage's is {base_revision}. Give the parent's model and revision."
+        )
+    _check_shapes(adapter, shape)
+    if mode != "residual_append" and lora.rank != adapter.rank:
+        raise ParentError(f"{mode} keeps the parent's rank. Give --rank {adapter.rank}.")
+    if mode != "shared" and adapter.rank + lora.rank > MOST_RANK:
+        raise ParentError(
+            f"The parent's rank of {adapter.rank} and the new {lora.rank} add up to over "
+            f"{MOST_RANK}. Lower --rank under residual_append, or use --adapter-mode shared."
+        )
+    if mode == "shared" and not all(is_target(name, lora) for name in adapter.weights):
+        targets = ",".join(adapter.targets)
+        raise ParentError(f"shared trains the parent's layers. Give --target-modules {targets}.")
+    content = save(adapter.weights)
+    parent = Parent(
+        sha256=sha256(content), mode=mode, rank=adapter.rank, target_modules=adapter.targets
+    )
+    return parent, content
+
+
+def is_target(name: str, lora: Lora) -> bool:
+    return any(f".{layer_of(name)}".endswith(f".{target}") for target in lora.target_modules)
+
+
+def adapter_file(plan: Plan, own: Weights, parent: Weights) -> bytes:
+    """The weights file that a stage publishes, from what it has trained."""
+    if plan.parent and plan.parent.mode != "shared":
+        scale = plan.lora.alpha / plan.lora.rank
+        ranks = plan.parent.rank, plan.lora.rank
+        own = joined(parent, scaled(own, scale), ranks, own | parent)
+    return save(own, metadata={"format": "pt"})
+
+
+def checkpoint_adapter_sha256(plan: Plan, state: bytes, parent: Weights) -> str:
+    """Of the adapter that would be published from a checkpoint."""
+    tensors = load(state)
+    own = {name[len(WEIGHT) :]: tensors[name] for name in tensors if name.startswith(WEIGHT)}
+    return sha256(adapter_file(plan, own, parent))
+
+
+def scaled(weights: Weights, factor: float) -> Weights:
+    return {name: one * factor if rank_axis(name) else one for name, one in weights.items()}
+
+
+def joined(first: Weights, second: Weights, ranks: tuple[int, int], layers: Weights) -> Weights:
+    """Along the rank, for each name in `layers`. A side that lacks a layer adds nothing to it."""
+
+    def part(name: str, side: Weights, rank: int) -> NDArray[np.float32]:
+        rows, columns = layers[name].shape
+        absent = (rows, rank) if rank_axis(name) else (rank, columns)
+        return side[name] if name in side else np.zeros(absent, np.float32)
+
+    return {
+        name: np.concatenate(
+            [part(name, first, ranks[0]), part(name, second, ranks[1])], rank_axis(name)
+        )
+        for name in layers
+    }
+
+
+def _read(content_of: Callable[[str], bytes | None]) -> Adapter:
+    def document(name: str) -> Any:
+        return json.loads(content_of(name) or b"{}")
+
+    try:
+        config, plan = document(CONFIG_FILE), document(PLAN_FILE)
+        weights = {
+            name: one.astype(np.float32)
+            for name, one in load(content_of(WEIGHTS_FILE) or b"").items()
+        }
+        rank, alpha = int(config["r"]), float(config["lora_alpha"])
+        alpha *= math.sqrt(rank) if config.get("use_rslora") else 1
+        revision = plan["baseModel"]["revision"] if plan else None
+        weights = scaled(weights, alpha / rank)
+    except (*_MALFORMED, OSError, SafetensorError, tarfile.TarError) as error:
+        raise ParentError(
+            f"The parent cannot be read ({type(error).__name__}: {error}). It needs a LoRA's "
+            f"{CONFIG_FILE}, and its {WEIGHTS_FILE} in fp32 or fp16."
+        ) from None
+    for key in filter(config.get, _NOT_PLAIN):
+        raise ParentError(f"The parent uses {key}. Only a plain LoRA can be continued.")
+    if not weights or not all(np.isfinite(one).all() for one in weights.values()):
+        raise ParentError("The parent's weights are missing or not finite. Choose another.")
+    return Adapter(weights, rank, alpha, revision)
+
+
+def _check_shapes(adapter: Adapter, shape: ModelShape) -> None:
+    layers = set(map(layer_of, adapter.weights))
+    due: Mapping[str, tuple[int, int]] = {
+        f"base_model.model.{linear.name}{part}": size
+        for linear in (*shape.linears, shape.head)
+        if linear.name in layers and not (linear is shape.head and shape.head_is_tied)
+        for part, size in [
+            (_DOWN, (adapter.rank, linear.inputs)),
+            (_UP, (linear.outputs, adapter.rank)),
+        ]
+    }
+    found = {name: one.shape for name, one in adapter.weights.items()}
+    for name in sorted(due.keys() | found.keys()):
+        if due.get(name) != found.get(name):
+            raise ParentError(
+                f"The parent's {name:.200} does not fit this model as a plain LoRA of rank "
+                f"{adapter.rank}. Give --model the one that the parent was trained on."
+            )

@@ -1,0 +1,246 @@
+"""Retries, recovery and continuation at the service's door. ponder-sdk validates the replies."""
+
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from peft import LoraConfig, get_peft_model
+
+from millpond import ConflictError, InputError
+from millpond.recovery import recovery_request
+from millpond_platform import errors
+from support.models import build_model
+from support.openpond import changed, sealed
+from support.service import refusal
+
+SIMULATED = Path(__file__).parents[2] / "examples/simulated-cluster.yaml"
+CAPS = {"maximumSpendUsd": 2, "maximumWallSeconds": 900, "idempotencyKey": "recovery-number-1"}
+
+
+def start(pond, sums, **options):
+    usual = {"model": "tiny", "max_usd": 5, "epochs": 1, "batch_size": 2, "max_seconds": 200}
+    job = pond.ann.client.submit(sums, **usual | options)
+    pond.tick()
+    return job
+
+
+def cancelled_after(pond, job, first, last):
+    attempt = pond.attempt(job)
+    attempt.train(first, last)
+    for step in range(first, last + 1):
+        attempt.save(step)
+    pond.ann.client.cancel(job.id)
+    attempt.die()
+    pond.tick(10)
+    return pond.ann.client.job(job.id)
+
+
+@pytest.fixture
+def source(pond, sums):
+    """Of six steps, cancelled after the third."""
+    return cancelled_after(pond, start(pond, sums), 1, 3)
+
+
+@pytest.fixture
+def asked(pond, source):
+    return recovery_request(source, pond.ann.client.outputs(source.id), CAPS, None)
+
+
+def post(member, job, body):
+    return member.http.post(f"/v1/training/jobs/{job.id}/recover", json=body)
+
+
+def reapproved(asked, **changes):
+    return asked | {"resourceApproval": sealed(asked["resourceApproval"] | changes, "approvalHash")}
+
+
+def test_a_recovery_goes_on_from_the_checkpoint_under_its_own_caps(pond, source, asked, tmp_path):
+    made = pond.ann.ponder.training.recover_job(source.id, asked)
+    assert made["recovery"] == {
+        "resourceApproval": asked["resourceApproval"],
+        "trainingWorkloadComplete": False,
+        "sourceJobId": source.id,
+        "checkpointId": "step-0000003-attempt-001",
+        "policyVersion": 3,
+        "completedGroups": 3,
+        "optimizerMode": "continue",
+    }
+    assert (made["version"], made["progress"]) == (1, 0.5)
+    pond.service.storage("red").remove_folder(f"jobs/{source.id}")  # as retention would
+    pond.tick()
+    job = pond.ann.client.job(made["id"])
+    attempt = pond.attempt(job)
+    assert attempt.run.limits.wall_time_ms == 900_000
+    assert attempt.run.cap.deadline == pytest.approx(pond.now + 900)
+    assert attempt.folder.checkpoints(attempt.run.plan).latest(print).manifest.step == 3
+
+    attempt.train(4, 6)
+    attempt.publish(6)
+    attempt.end()
+    pond.tick()
+    pond.ann.client.download(job.id, tmp_path / "out")
+    metrics = (tmp_path / "out/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in metrics] == [1, 2, 3, 4, 5, 6]
+    assert pond.ann.client.job(source.id) == source
+    with pytest.raises(ConflictError, match="all its steps"):
+        pond.ann.client.recover(job.id, max_usd=1)
+
+
+def test_the_published_hashes_are_of_the_stored_bytes(pond, source, asked):
+    folder = pond.attempt(source).folder
+    manifest = folder.storage.read(f"checkpoints/{asked['checkpointId']}/manifest.json")
+    approval = asked["resourceApproval"]
+    assert approval["resumeSha256"] == hashlib.sha256(manifest).hexdigest()
+    assert approval["sourceInputManifestSha256"] == folder.run().plan.sha256
+
+
+def test_the_same_request_gives_the_same_job_and_leaves_no_folder(pond, source, asked):
+    with ThreadPoolExecutor(6) as pool:
+        made = {
+            reply.json()["id"]
+            for reply in pool.map(lambda _: post(pond.ann, source, asked), range(6))
+        }
+    assert {*pond.service.storage("red").names_in("jobs")} == made | {source.id}
+    assert len(made) == 1
+    other = {key: value for key, value in asked.items() if key != "resourceApproval"}
+    assert refusal(post(pond.ann, source, other))[:2] == (409, "idempotency_conflict")
+
+
+def test_who_may_recover_what(pond, source, asked, sums):
+    assert refusal(post(pond.member("red", "bo"), source, asked))[:2] == (403, "not_job_owner")
+    assert refusal(post(pond.member("blue", "ann"), source, asked))[:2] == (404, "job_not_found")
+    plain = CAPS | {"expectedVersion": source.version, "checkpointId": asked["checkpointId"]}
+    for change, status, code, field in [
+        ({"expectedVersion": 1}, 409, "stale_version", "expectedVersion"),
+        ({"checkpointId": "../../tokens"}, 404, "checkpoint_not_found", "checkpointId"),
+        ({"maximumSpendUsd": 0.000001}, 422, "cap_below_minimum", "maximumSpendUsd"),
+    ]:
+        assert refusal(post(pond.ann, source, plain | change)) == (status, code, field)
+    assert pond.service.storage("red").names_in("jobs") == [source.id]
+    running = pond.ann.client.job(start(pond, sums).id)
+    early = post(pond.ann, running, plain | {"expectedVersion": running.version})
+    assert refusal(early)[1] == "job_not_finished"
+
+
+def test_every_field_of_the_approval_is_verified(pond, source, asked):
+    for key, value, code in [
+        ("ownerUserId", "bo", "approval_owner_mismatch"),
+        ("teamId", "blue", "team_mismatch"),
+        ("sourceJobId", "job-0", "approval_job_mismatch"),
+        ("sourceInputManifestSha256", "0" * 64, "approval_manifest_mismatch"),
+        ("adapterSha256", "0" * 64, "approval_adapter_mismatch"),
+        ("resumeSha256", "0" * 64, "approval_resume_mismatch"),
+        ("sourceJobVersion", 1, "invalid_request"),
+    ]:
+        reply = post(pond.ann, source, reapproved(asked, **{key: value}))
+        assert refusal(reply)[1:] == (code, f"resourceApproval.{key}")
+
+
+def test_a_damaged_checkpoint_is_refused_and_the_one_before_it_is_named(pond, source, asked):
+    path = f"checkpoints/{asked['checkpointId']}/state.safetensors"
+    pond.attempt(source).folder.storage.write(path, b"altered")
+    reply = post(pond.ann, source, asked)
+    assert refusal(reply)[1] == "checkpoint_damaged"
+    assert "step-0000002-attempt-001" in reply.text
+    job = pond.ann.client.recover(source.id, max_usd=1, checkpoint="step-0000002-attempt-001")
+    assert job.recovery.completed_groups == 2
+
+
+def test_a_recovery_that_reaches_its_cap_is_recovered_in_turn(pond, source):
+    second = pond.ann.client.recover(source.id, max_usd=0.1)
+    pond.tick()
+    attempt = pond.attempt(second)
+    assert attempt.run.cap.deadline == pytest.approx(pond.now + 100)
+    attempt.train(4, 5)
+    attempt.publish(5, out_of_time=True)
+    attempt.end(errors.CapError("spend_cap_reached", "The cap."))
+    pond.tick()
+    third = pond.ann.client.recover(second.id, max_usd=31)
+    assert (third.recovery.completed_groups, third.recovery.resource_approval) == (5, None)
+    assert second.recovery.resource_approval.maximum_wall_seconds == 21_600
+
+
+def test_gpu_seconds_and_the_gpu_type(start_pond, sums):
+    pond = start_pond(cluster=SIMULATED)
+    for pool in ("sim-h100-2", "sim-a100-1"):
+        pond.ray.cloud.launch(pool)
+    source = cancelled_after(pond, start(pond, sums, workers=2), 1, 1)
+    listed = pond.ann.client.outputs(source.id)
+    listed.outputs[0].metadata["gpuCount"] = 1  # so that the client builds an approval
+    asked = reapproved(recovery_request(source, listed, CAPS, None), maximumGpuSeconds=600)
+    pair = pond.ann.client.job(post(pond.ann, source, asked).json()["id"])
+    options = {"max_usd": 1, "evaluation_gpu": "NVIDIA A100-SXM4-80GB"}
+    other = pond.ann.client.recover(source.id, evaluation_only=True, **options)
+    pond.tick()
+
+    run = pond.attempt(pair).run
+    assert (run.cap.deadline, run.execution.workers) == (pytest.approx(pond.now + 300), 2)
+    run = pond.attempt(other).run
+    assert (run.placement.offering, run.execution.workers) == ("sim-a100-1", 1)
+    assert run.evaluation_only
+    with pytest.raises(InputError, match="only with the mode evaluation_only"):
+        pond.ann.client.recover(source.id, **options)
+
+
+def test_running_out_of_memory_halves_the_budget_so_many_times(pond, sums):
+    job, tried = start(pond, sums, recipe={"millpond": {"tokenBudget": 160}}), []
+    for number in (1, 2, 3, 4):
+        execution = pond.attempt(job, number).run.execution
+        tried.append((execution.token_budget, execution.activation_checkpointing))
+        pond.attempt(job, number).end(errors.OutOfMemoryError.of(execution.token_budget))
+        pond.tick()
+    assert [budget for budget, _ in tried] == [160, 80, 40, 20]
+    assert (tried[0][1], tried[-1][1]) == (False, True)
+    assert pond.ann.client.job(job.id).terminal_reason.startswith("out_of_memory")
+
+
+def test_a_frozen_driver_is_ended(pond, sums):
+    job = start(pond, sums, max_seconds=5_000)
+    attempt = pond.attempt(job)
+    attempt.folder.storage.write("attempts/1/heartbeat", str(pond.now).encode())
+    pond.tick(119)
+    assert not attempt.was_told_to_end
+    pond.tick(2)
+    assert attempt.was_told_to_end
+
+
+def test_continuing_from_a_folder_and_from_a_job(pond, sums, millpond, monkeypatch, tmp_path):
+    lora = LoraConfig(r=4, lora_alpha=6, target_modules=["q_proj"])
+    get_peft_model(build_model("llama"), lora).save_pretrained(tmp_path / "parent")
+    monkeypatch.setenv("MILLPOND_URL", pond.url)
+    monkeypatch.setenv("MILLPOND_API_KEY", pond.ann.key)
+
+    def estimate(parent, *flags):
+        _, out, _ = millpond(
+            "estimate", sums, "--model", "tiny", "--from", parent, "--json", *flags
+        )
+        plan = json.loads(out).get("configuration")
+        return (plan["adapterMode"], plan["loraRank"]) if plan else json.loads(out)["error"]["code"]
+
+    assert estimate(tmp_path / "parent") == ("residual_append", 16)
+    job = start(pond, sums, resume_from=str(tmp_path / "parent"), adapter_mode="shared")
+    attempt = pond.attempt(job)
+    assert (attempt.run.plan.lora.alpha, len(attempt.folder.parent(attempt.run.plan))) == (6, 4)
+    assert estimate(job.id) == "parent_has_no_adapter"
+
+    attempt.train(1, 6)
+    attempt.publish(6)
+    for file in (tmp_path / "parent").iterdir():
+        attempt.folder.storage.write(f"adapter/{file.name}", file.read_bytes())
+    attempt.end()
+    pond.tick()
+    assert estimate(job.id, "--adapter-mode", "sequential_merge") == ("sequential_merge", 4)
+    assert estimate(job.id, "--adapter-mode", "shared", "--rank", 8) == "invalid_parent"
+
+    draft = {"trainingFile": pond.ann.client.upload(sums).id, "model": "tiny", "resumeFrom": job.id}
+    built = pond.ann.http.post("/v1/millpond/submissions", json=draft).json()
+    assert built["job"]["resumeFrom"]["id"] == f"{job.id}:adapter"
+    altered = sealed(changed(built, {"job.resumeFrom.contentHash": "0" * 64}))
+    assert (
+        refusal(pond.ann.http.post("/v1/training/jobs", json=altered))[1] == "content_hash_mismatch"
+    )
+    blue = pond.member("blue", "cy").client
+    with pytest.raises(InputError, match="no job"):
+        blue.estimate(sums, model="tiny", resume_from=job.id)

@@ -1,0 +1,202 @@
+"""Jobs and the ledger under any order of requests, outcomes and crashes. The runs are seeded."""
+
+import math
+from contextlib import contextmanager, suppress
+from itertools import count, pairwise
+from pathlib import Path
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from sqlalchemy import select
+
+from millpond import InputError
+from millpond_platform import errors
+from millpond_platform.jobs import ledger
+from millpond_platform.store.lease import SECONDS
+from millpond_platform.store.tables import AttemptRow, BalanceRow, EventRow, JobRow
+
+SIMULATED = Path(__file__).parents[2] / "examples/simulated-cluster.yaml"
+POOLS, FUNDS, STEPS = ["sim-a100-1", "sim-l4-1"], 3_000_000, 6
+ENDED = {"succeeded", "failed", "cancelled"}
+WAY = {
+    "queued": {"admitting", "cancelling", "failed"},
+    "admitting": {"provisioning", "stopping", "cancelling", "failed"},
+    "provisioning": {"running", "stopping", "cancelling", "failed"},
+    "running": {"provisioning", "stopping", "cancelling", "succeeded", "failed"},
+    "stopping": {"cancelling", "succeeded", "failed"},
+    "cancelling": {"cancelled", "succeeded"},
+}
+which = st.integers(0, 5)
+
+
+class Killed(BaseException):
+    """The reconciler, between two of its transactions."""
+
+
+class Jobs(RuleBasedStateMachine):
+    def __init__(self, pond, sums, team):
+        super().__init__()
+        self.pond, self.sums, self.team = pond, sums, team
+        self.client, self.jobs, self.sealed = pond.member(team, "ann").client, [], {}
+        with pond.service.database.writing() as session:
+            ledger.change_balance(session, team, FUNDS, adding=False)
+        self.launch(0)
+        self.submit(0.5)
+        self.tick(1)
+
+    def live(self):
+        return [one for one in self.pond.ray.attempts.values() if one.ended_at is None]
+
+    def tick_whole(self, seconds):
+        self.pond.tick(seconds)
+        for attempt in self.live():
+            if attempt.was_told_to_end:
+                attempt.die()
+
+    @rule(usd=st.sampled_from([0.02, 0.5, 2]))
+    def submit(self, usd):
+        flags = {"model": "tiny", "epochs": 1, "batch_size": 2, "objective": "economical"}
+        with self.refused_only_as("insufficient_funds"):
+            self.jobs.append(self.client.submit(self.sums, max_usd=usd, **flags).id)
+
+    @rule(index=which, wish=st.sampled_from(["cancel", "stop"]))
+    def ask(self, index, wish):
+        with self.refused_only_as("job_finished", "job_not_started"):
+            getattr(self.client, wish)(self.jobs[index % len(self.jobs)])
+
+    @precondition(lambda self: self.sealed)
+    @rule(index=which)
+    def recover(self, index):
+        source = list(self.sealed)[index % len(self.sealed)]
+        reasons = ("no_checkpoint", "nothing_to_recover", "insufficient_funds")
+        with self.refused_only_as(*reasons):
+            self.jobs.append(self.client.recover(source, max_usd=0.5).id)
+
+    @precondition(live)
+    @rule(index=which, end=st.sampled_from(["on", "on", "publish", "die", "memory", "diverge"]))
+    def train(self, index, end):
+        attempt = self.live()[index % len(self.live())]
+        saved = attempt.folder.checkpoints(attempt.run.plan).latest(print)
+        done = saved.manifest.step if saved else 0
+        last = STEPS if end == "publish" else min(done + 2, STEPS)
+        attempt.train(done + 1, last)
+        attempt.save(min(done + 1, STEPS))
+        if end == "publish" or attempt.folder.is_told_to_stop():
+            attempt.publish(last)
+            attempt.end()
+        elif end == "die":
+            attempt.die()
+        elif end != "on":
+            memory, diverged = errors.OutOfMemoryError.of(1), errors.NonFiniteError("Not finite.")
+            attempt.end(memory if end == "memory" else diverged)
+        self.tick_whole(1)
+
+    @rule(seconds=st.sampled_from([1, 30, 1_000]))
+    def tick(self, seconds):
+        self.tick_whole(seconds)
+
+    @rule(transactions=st.integers(0, 6))
+    def kill_the_reconciler(self, transactions):
+        lease, calls = self.pond.reconciler.lease, count()
+        writing = lease.writing
+
+        def dying():
+            if next(calls) == transactions:
+                raise Killed
+            return writing()
+
+        lease.writing = dying
+        with suppress(Killed):
+            self.pond.tick(1)
+        self.pond.reconciler = self.pond.new_reconciler()
+        self.pond.now += SECONDS
+
+    @rule()
+    def restart_ray(self):
+        self.pond.ray.restart()
+
+    @rule(index=which)
+    def launch(self, index):
+        self.pond.ray.cloud.failing.discard(pool := POOLS[index % 2])
+        if sum(node.pool == pool for node in self.pond.ray.cloud.nodes) < 2:
+            self.pond.ray.cloud.launch(pool, seconds_ago=5)
+
+    @rule(index=which)
+    def take_back(self, index):
+        cloud, pool = self.pond.ray.cloud, POOLS[index % 2]
+        cloud.nodes = [node for node in cloud.nodes if node.pool != pool]
+        cloud.failing.add(pool)
+
+    @invariant()
+    def nothing_runs_twice(self):
+        for shared in (lambda one: str(one.folder), lambda one: str(one.run.placement.labels)):
+            assert len({*map(shared, self.live())}) == len(self.live())
+
+    @invariant()
+    def the_books_add_up(self):
+        with self.pond.service.database.reading() as session:
+            jobs = list(session.scalars(select(JobRow).filter_by(team=self.team)))
+            for job in jobs:
+                self.check_bill(
+                    job, list(session.scalars(select(AttemptRow).filter_by(job_id=job.id)))
+                )
+                events = select(EventRow).filter_by(job_id=job.id).order_by(EventRow.sequence)
+                self.check_story(job, list(session.scalars(events)))
+            balance = session.get(BalanceRow, self.team).amount
+        assert balance == FUNDS - sum(job.spent for job in jobs if job.state in ENDED)
+        assert balance >= sum(job.spend_cap for job in jobs if job.state not in ENDED)
+
+    def check_bill(self, job, attempts):
+        owed = sum(a.hourly_rate * (a.heartbeat_at - a.started_at) for a in attempts) / 3600
+        if job.state in ENDED:
+            assert job.spent == min(math.floor(owed), job.spend_cap)
+            assert all(attempt.outcome for attempt in attempts)
+            facts = (job.state, job.version, job.spent, job.event_count)
+            assert self.sealed.setdefault(job.id, facts) == facts
+        assert 0 <= job.spent <= min(owed, job.spend_cap)
+        assert all(before.outcome for before in attempts[:-1])
+
+    def check_story(self, job, events):
+        assert [event.sequence for event in events] == list(range(job.event_count))
+        states = ["queued", *(event.data["state"] for event in events if "state" in event.data)]
+        assert all(after in WAY[before] for before, after in pairwise(states)), states
+        assert (states[-1], len(states)) == (job.state, job.version)
+        steps = [event.data["step"] for event in events if "metricKind" in event.data]
+        first = job.recovery["completedGroups"] + 1 if job.recovery else 1
+        assert steps == list(range(first, first + len(steps)))
+
+    @contextmanager
+    def refused_only_as(self, *codes):
+        try:
+            yield
+        except InputError as error:
+            if error.code not in codes:
+                raise
+
+    def teardown(self):
+        """Whatever has happened, every job can be ended, has a receipt, and leaves nothing."""
+        for index in range(len(self.jobs)):
+            self.ask(index, "cancel")
+        for _ in range(3):
+            self.tick_whole(SECONDS)
+        self.the_books_add_up()
+        assert (self.live(), self.pond.ray.claims.open) == ([], {})
+        for name in self.jobs:
+            assert self.client.outputs(name).receipt.spend_usd == self.sealed[name][2] / 1e6
+
+
+def test_jobs_and_the_ledger_hold_together(start_pond, sums):
+    pond, teams = start_pond(cluster=SIMULATED), count()
+    run_state_machine_as_test(
+        lambda: Jobs(pond, sums, f"team-{next(teams)}"),
+        settings=settings(
+            max_examples=12, stateful_step_count=50, suppress_health_check=list(HealthCheck)
+        ),
+    )

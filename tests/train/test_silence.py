@@ -1,0 +1,26 @@
+from millpond_platform.runs import events
+from millpond_train.silence import Silence
+
+
+def step(seconds):
+    figures = dict.fromkeys(["loss", "gradient_norm", "learning_rate", "tokens"], 1)
+    return events.Stepped(step=1, seconds=seconds, peak_memory_bytes=1, **figures)
+
+
+def test_how_long_a_run_may_say_nothing():
+    silence = Silence(60)
+    for event, allowed in [
+        (events.Timed(part="download", seconds=5_000, ended_at=0), 1_800),
+        (step(1), 300),
+        (step(70), 700),
+        (events.Pulse(), 700),
+        (events.Timed(part="checkpoint", seconds=90, ended_at=0), 900),
+    ]:
+        silence.hear(event, 10_000)
+        assert [silence.is_too_long(10_000 + allowed + late) for late in (0, 1)] == [False, True]
+
+
+def test_a_download_may_take_any_time():
+    silence = Silence(60)
+    silence.hear(events.Placed(), 0)
+    assert not silence.is_too_long(1e9)
