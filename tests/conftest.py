@@ -64,13 +64,10 @@ def check(millpond, tiny_model):
 
 @pytest.fixture(scope="session")
 def new_postgres_database():
-    from support.postgres import find_programs, postgres_server
+    from support.postgres import running_postgres
 
-    if not (programs := find_programs()):
-        assert not os.environ.get("MILLPOND_TESTS_NEED_POSTGRES"), "PostgreSQL is not installed"
-        pytest.skip("PostgreSQL is not installed, so the store was tested on SQLite alone")
-    with postgres_server(programs) as new_database:
-        yield new_database
+    with running_postgres() as postgres:
+        yield postgres.new_database
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

@@ -57,7 +57,7 @@ def reapproved(asked, **changes):
 
 
 def test_a_recovery_goes_on_from_the_checkpoint_under_its_own_caps(pond, source, asked, tmp_path):
-    made = pond.ann.ponder.training.recover_job(source.id, asked)
+    made = pond.ann.ponder.training.recover_checkpoint(source.id, asked)
     assert made["recovery"] == {
         "resourceApproval": asked["resourceApproval"],
         "trainingWorkloadComplete": False,

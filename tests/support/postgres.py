@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
+import pytest
 
 from support.runs import free_port
 
@@ -22,30 +23,44 @@ def find_programs():
     return Path(found[0]).parent if found else None
 
 
+class Postgres:
+    def __init__(self, programs, folder):
+        self._programs, self._folder, self._port = programs, folder, free_port()
+        self._owner = {"user": "nobody"} if os.geteuid() == 0 else {}  # it will not run as root
+        if self._owner:
+            shutil.chown(folder, **self._owner)
+        self._run("initdb", "--username=millpond", "--auth=trust", "--encoding=UTF8", "--no-sync")
+
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self._port} -k {self._folder} -c fsync=off"
+        self._run("pg_ctl", "start", "--wait", "-l", f"{self._folder}/log", "-o", options)
+
+    def stop(self):
+        self._run("pg_ctl", "stop", "--mode=immediate")
+
+    def new_database(self):
+        """Gives the URL of an empty one."""
+        server, name = f"postgresql://millpond@127.0.0.1:{self._port}", f"test_{uuid.uuid4().hex}"
+        with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"{server}/{name}"
+
+    def _run(self, program, *arguments):
+        command = [self._programs / program, "-D", f"{self._folder}/data", *arguments]
+        subprocess.run(
+            command, check=True, stdout=subprocess.DEVNULL, cwd=self._folder, **self._owner
+        )
+
+
 @contextmanager
-def postgres_server(programs):
-    """Gives a function that makes an empty database, and returns its URL."""
-    owner = {"user": "nobody"} if os.geteuid() == 0 else {}  # it will not run as root
-    port = free_port()
+def running_postgres():
+    if not (programs := find_programs()):
+        assert not os.environ.get("MILLPOND_TESTS_NEED_POSTGRES"), "PostgreSQL is not installed"
+        pytest.skip("PostgreSQL is not installed, so the store was tested on SQLite alone")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        if owner:
-            shutil.chown(folder, **owner)
-
-        def run(program, *arguments):
-            command = [programs / program, "-D", f"{folder}/data", *arguments]
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL, cwd=folder, **owner)
-
-        def new_database():
-            name = f"test_{uuid.uuid4().hex}"
-            with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
-                connection.execute(f"CREATE DATABASE {name}")
-            return f"{server}/{name}"
-
-        server = f"postgresql://millpond@127.0.0.1:{port}"
-        run("initdb", "--username=millpond", "--auth=trust", "--encoding=UTF8", "--no-sync")
-        options = f"-h 127.0.0.1 -p {port} -k {folder} -c fsync=off"
-        run("pg_ctl", "start", "--wait", "-l", f"{folder}/log", "-o", options)
+        postgres = Postgres(programs, folder)
+        postgres.start()
         try:
-            yield new_database
+            yield postgres
         finally:
-            run("pg_ctl", "stop", "--mode=immediate")
+            postgres.stop()

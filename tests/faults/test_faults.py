@@ -1,0 +1,173 @@
+"""`make faults`. CI runs those named `quick`. MILLPOND_FAULT_SEED moves the moments."""
+
+import json
+import os
+import subprocess
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from random import Random
+
+import pytest
+from sqlalchemy import select
+
+from millpond import Client
+from millpond_platform.runs.folder import RunFolder
+from millpond_platform.storage import Storage
+from millpond_platform.store.database import Database
+from millpond_platform.store.tables import AttemptRow
+from support import faults
+from support.bucket import CREDENTIALS, running_bucket
+from support.cluster import BIN, wait_until
+from support.postgres import running_postgres
+from support.serving import Serving
+
+CLUSTER = Path(__file__).parents[2] / "examples/simulated-cluster.yaml"
+SEED = os.environ.get("MILLPOND_FAULT_SEED", "1")
+JOB = {"model": "tiny", "max_usd": 5, "gpu": "sim-h100-1", "epochs": 70, "batch_size": 2}
+JOB |= {"dropout": 0.1, "checkpoint_every": 7}
+STEPS = 385
+# With the attempts that each must take, where that is certain.
+ONE_FAULT = {
+    faults.kill_worker: 2,
+    faults.kill_controller: 2,
+    faults.kill_driver: 2,
+    faults.kill_node: 2,
+    faults.kill_replica: 1,
+    faults.kill_reconciler: 1,
+    faults.kill_everything: 2,
+    faults.freeze_worker: 2,
+    faults.freeze_driver: 2,
+    faults.kill_while_saving: 2,
+    faults.truncate_checkpoint: 2,
+    faults.alter_checkpoint: 2,
+    faults.stop_database: 1,
+    faults.stop_storage: None,
+}
+
+
+class Stage:
+    def __init__(self, serving, client, **others):
+        self.serving, self.client, self.others = serving, client, others
+
+    def scene(self, job, name):
+        storage = Storage.at(self.serving.environment["MILLPOND_STORAGE"])
+        folder = RunFolder(storage.under(f"teams/default/jobs/{job.id}").location)
+        random = Random(f"{SEED} {name}")
+        return faults.Scene(self.serving, self.client, job, folder, random, **self.others)
+
+    def attempts(self, job):
+        default = f"sqlite:///{self.serving.home}/millpond.db"
+        database = Database(self.serving.environment.get("MILLPOND_DATABASE_URL", default))
+        with database.reading() as session:
+            query = select(AttemptRow).filter_by(job_id=job.id).order_by(AttemptRow.number)
+            rows = list(session.scalars(query))
+        database.close()
+        return rows
+
+    def survived(self, scene, first_step=1):
+        """Gives the adapter's hash, once all else that must hold has been checked."""
+        client, job = self.client, self.client.wait(scene.job.id, timeout=600)
+        assert job.state == "succeeded", [line.message for line in client.logs(job.id)[-8:]]
+        lines = scene.folder.storage.read("metrics.jsonl").splitlines()
+        assert [json.loads(line)["step"] for line in lines] == list(range(1, STEPS + 1))
+        told = [event.data["step"] for event in scene.told("metric") if "metricKind" in event.data]
+        assert told == list(range(first_step, STEPS + 1))
+
+        attempts, receipt = self.attempts(job), client.outputs(job.id).receipt
+        assert all(old.heartbeat_at <= new.started_at for old, new in pairwise(attempts))
+        seconds = sum(attempt.heartbeat_at - attempt.started_at for attempt in attempts)
+        assert receipt.spend_usd == job.accrued_spend_usd == pytest.approx(seconds / 1000, abs=2e-6)
+        [team] = client.usage().teams
+        assert (team.balance_usd, team.held_usd) == (pytest.approx(1_000 - team.spend_usd), 0)
+        assert receipt.cleanup_complete
+        wait_until(lambda: not self.serving.leftovers(), 30)
+        return client.result(job.id).adapter_sha256
+
+
+@contextmanager
+def staged(home, model, variables, **others):
+    environment = os.environ | variables | {"MILLPOND_HANG_SECONDS": "30"}
+    flags = ["--cluster", CLUSTER, "--local-model", f"tiny={model}"]
+    with (
+        Serving(home, *flags, environment=environment) as serving,
+        Client(serving.url, serving.key) as client,
+    ):
+        command = [BIN / "millpond", "balance", "--team", "default", "--set", "1000"]
+        subprocess.run(command, env=serving.environment, check=True)
+        yield Stage(serving, client, **others)
+
+
+@pytest.fixture(scope="module")
+def stage(tmp_path_factory, tiny_model):
+    with (
+        running_postgres() as postgres,
+        running_bucket() as bucket,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for name, value in CREDENTIALS.items():
+            patch.setenv(name, value)
+        variables = {
+            "MILLPOND_STORAGE": bucket.url,
+            "MILLPOND_DATABASE_URL": postgres.new_database(),
+        }
+        home = tmp_path_factory.mktemp("faults") / "home"
+        with staged(home, tiny_model, variables, postgres=postgres, bucket=bucket) as stage:
+            yield stage
+
+
+@pytest.fixture(scope="module")
+def unbroken(stage, sums):
+    return stage.survived(stage.scene(stage.client.submit(sums, **JOB), "unbroken"))
+
+
+def test_quick_two_faults_a_cancel_and_a_recovery(stage, unbroken, sums):
+    scene = stage.scene(stage.client.submit(sums, **JOB), "quick")
+    scene.wait_for_step(scene.random.randint(20, 60))
+    faults.kill_reconciler(scene)
+    faults.truncate_checkpoint(scene)
+    scene.wait_for_step(1)
+    stage.client.cancel(scene.job.id)
+    assert stage.client.wait(scene.job.id, timeout=120).state == "cancelled"
+
+    command = [BIN / "millpond", "recover", scene.job.id, "--max-usd", "2", "--json"]
+    made = json.loads(subprocess.check_output(command, env=stage.serving.environment))
+    assert made["recovery"]["resourceApproval"]["sourceJobId"] == scene.job.id
+    heir = stage.scene(stage.client.job(made["id"]), "heir")
+    assert stage.survived(heir, made["recovery"]["completedGroups"] + 1) == unbroken
+
+
+@pytest.mark.parametrize("fault", ONE_FAULT, ids=lambda fault: fault.__name__)
+def test_one_fault(fault, stage, unbroken, sums):
+    scene = stage.scene(stage.client.submit(sums, **JOB), fault.__name__)
+    scene.wait_for_step(scene.random.randint(1, STEPS // 3))
+    fault(scene)
+    assert stage.survived(scene) == unbroken
+    assert ONE_FAULT[fault] in (None, len(stage.attempts(scene.job)))
+
+
+@pytest.mark.parametrize(
+    "fault", [faults.kill_driver, faults.kill_controller], ids=["driver", "controller"]
+)
+def test_one_fault_while_starting(fault, stage, unbroken, sums):
+    scene = stage.scene(stage.client.submit(sums, **JOB), "starting")
+    wait_until(lambda: scene.told("gpu_allocation_state"))
+    wait_until(lambda: f"{scene.job.id}-1" in json.dumps(stage.serving.ask_ray("/api/jobs/")))
+    fault(scene)
+    assert (stage.survived(scene), len(stage.attempts(scene.job))) == (unbroken, 2)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a small disk")
+def test_a_full_disk(unbroken, tiny_model, sums, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk], check=True)
+    try:
+        with staged(tmp_path / "home", tiny_model, {"MILLPOND_STORAGE": str(disk)}) as stage:
+            scene = stage.scene(stage.client.submit(sums, **JOB), "full disk")
+            scene.wait_for_step(scene.random.randint(1, STEPS // 3))
+            faults.fill_disk(scene)
+            assert stage.survived(scene) == unbroken
+            assert len(stage.attempts(scene.job)) > 1
+            assert not list(disk.rglob(".*.*"))  # no write was left half done
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
