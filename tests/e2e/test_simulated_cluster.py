@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -119,6 +120,15 @@ def test_reuse_launches_nothing_even_behind_another_job(serving, client, sums, h
     worker = succeeds(client, job)["physicalWorkerId"]
     assert worker == told(client, source, "gpu_allocation_state")[0]["physicalWorkerId"]
     assert (launches(serving), hub[1].count("model.safetensors")) == ({"sim-l4-1": 1}, 1)
+
+
+def test_a_busy_offering_gets_a_second_node(serving, client, sums):
+    jobs = [client.submit(sums, gpu="sim-l4-1", **ENDLESS) for _ in "12"]
+    given = [wait_until(partial(told, client, job, "gpu_allocation_state"))[0] for job in jobs]
+    for job in jobs:
+        client.cancel(job.id)
+    assert [client.wait(job.id, timeout=120).state for job in jobs] == ["cancelled"] * 2
+    assert len({one["physicalWorkerId"] for one in given}) == launches(serving)["sim-l4-1"] == 2
 
 
 def test_two_gpus_are_two_workers_on_one_node_and_outlive_a_killed_driver(serving, client, sums):
