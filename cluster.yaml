@@ -127,9 +127,14 @@ available_node_types:
 
 # Run `ray up` from this folder, which every node installs.
 file_mounts:
-  ~/millpond: .
-rsync_exclude: ["**/.git", "**/.git/**"]
-rsync_filter: [.gitignore]
+  ~/millpond/client: client
+  ~/millpond/platform: platform
+  ~/millpond/serve: serve
+  ~/millpond/train: train
+  ~/millpond/pyproject.toml: pyproject.toml
+  ~/millpond/constraints.txt: constraints.txt
+  ~/millpond/README.md: README.md
+rsync_exclude: ["**/__pycache__"]
 
 initialization_commands: []
 setup_commands:

@@ -71,15 +71,15 @@ class Floor:
 
     def find_node(self, job: JobRow, offering: Offering, now: float) -> Node | None:
         """Claims one. The claim stays while there is none, and for this tick only."""
-        if self.occupancy.is_taken(offering, job.id) and not job.pinned_node_id:
+        full, pinned = self.occupancy.full_nodes(offering, job.id), job.pinned_node_id
+        if pinned in full if pinned else self.occupancy.is_taken(offering, job.id):
             self.waiting_since[job.id] = now  # behind other jobs, which is queueing
             self._claims.release(job.id)
             return None
         self.waiting_since[job.id] = self.asked_at(job, now)
         placement = offering.placement
-        if job.pinned_node_id:  # for which the autoscaler can launch nothing
-            placement = placement.on_node(job.pinned_node_id)
-        full = self.occupancy.full_nodes(offering, job.id)
+        if pinned:  # for which the autoscaler can launch nothing
+            placement = placement.on_node(pinned)
         count = offering.gpu_count
         if not offering.has_gpus:  # any node has CPUs, but only one has been probed
             placement = placement.on_node(self.stock.nodes[0].id)

@@ -109,6 +109,8 @@ class Steward:
                     with self._changing() as journal:
                         starting.fall_back(journal, fallback)
                     has_turn = False  # that was for other nodes
+                    if self._job.admitted_at is not None:
+                        floor.occupancy.take(ticket_of(self._job))
                 case Step.LAUNCH if offering:
                     if node := floor.find_node(self._job, offering, self._clock()):
                         self._launch(offering, node, seen.ray_session)
@@ -204,7 +206,7 @@ class Steward:
     def _launch(self, offering: Offering, node: Node, ray_session: str) -> None:
         job, documents, now = self._job, self._documents(), self._clock()
         limit, asked_at = limit_of(job, self._attempts, now), self._floor.asked_at(job, now)
-        boot = now - node.launched_at if node.launched_at >= asked_at else 0
+        boot = now - max(node.launched_at, asked_at) if node.arrived_at >= asked_at else 0
         # A slow boot may not use up the cap: the operator pays for the rest of it.
         boot = max(0, min(boot, limit.seconds - job.least_seconds))
         attempt = AttemptRow(

@@ -144,6 +144,51 @@ def test_an_offering_that_may_have_no_node_is_not_waited_for_without_end(
     assert pond.ann.client.job(job.id).terminal_reason.startswith("workers_unavailable")
 
 
+def test_two_jobs_that_fall_back_on_one_place_take_turns(start_pond, sums, tmp_path):
+    text = (ROOT / "examples/simulated-cluster.yaml").read_text()
+    (tmp_path / "one.yaml").write_text(text.replace("max_workers: 2", "max_workers: 1", 1))
+    pond = start_pond(cluster=tmp_path / "one.yaml")
+    options = {"model": "tiny", "max_usd": 5, "objective": "economical"}
+    first, second = (pond.ann.client.submit(sums, **options) for _ in "12")
+    pond.tick()
+    pond.ray.cloud.failing.add(A100)
+    pond.tick(), pond.tick()
+    assert list(pond.ray.claims.open) == [first.id]
+    pond.ray.cloud.launch(L4)
+    pond.tick(), pond.tick(5_000)
+    pond.attempt(first).succeed()
+    pond.tick(), pond.tick()
+    assert pond.attempt(second).run.placement.offering == L4
+
+
+def test_jobs_that_wait_on_a_stock_out_use_none_of_the_clusters_max_workers(pond, cloud, submit):
+    cloud.failing |= {L4, A100}
+    for gpu in (L4, L4, A100, A100, H100):
+        submit(gpu=gpu)
+    assert asked_for(pond) == [L4, L4, A100, A100, H100]
+
+
+def test_a_boot_that_overlaps_another_is_billed_from_the_jobs_own_request(pond, cloud, submit):
+    job = submit(gpu=H100)
+    pond.now += 40
+    cloud.launch(H100, seconds_ago=100)
+    pond.tick()
+    assert pond.ann.client.job(job.id).accrued_spend_usd == pytest.approx(0.04, abs=2e-6)
+
+
+def test_reuse_does_not_time_out_behind_a_job_that_took_its_node_first(pond, finished, sums):
+    client, options = pond.ann.client, {"model": "tiny", "max_usd": 5}
+    holder = client.submit(sums, gpu=H100, **options)
+    pond.tick()
+    booting = client.submit(sums, gpu=H100, **options)
+    pinned = client.submit(sums, reuse=finished.id, **options)
+    pond.tick()
+    for job in (holder, booting):
+        pond.attempt(job).succeed()
+        pond.tick(), pond.tick(), pond.tick(1_000)
+    assert pond.attempt(pinned).run.placement.offering == H100
+
+
 def test_a_cancel_or_a_lost_lease_leaves_no_demand(pond, submit):
     cancelled, _ = submit(gpu=L4), submit(gpu=H100)
     pond.ann.client.cancel(cancelled.id)

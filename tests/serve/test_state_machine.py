@@ -47,7 +47,9 @@ class Jobs(RuleBasedStateMachine):
         self.client, self.jobs, self.sealed = pond.member(team, "ann").client, [], {}
         with pond.service.database.writing() as session:
             ledger.change_balance(session, team, FUNDS, adding=False)
+        pond.ray.cloud.nodes, pond.ray.cloud.failing = [], set()
         self.launch(0)
+        self.tick(1)
         self.submit(0.5)
         self.tick(1)
 

@@ -83,8 +83,10 @@ class ScriptedCloud:
 
     def launch(self, pool, seconds_ago=0):
         [kind] = [one for one in self.file.node_types if one.labels.offering == pool]
-        name = f"{pool}-{secrets.token_hex(4)}"
-        self.nodes.append(node(name, pool, kind.gpus, launched_at=self.clock() - seconds_ago))
+        name, now = f"{pool}-{secrets.token_hex(4)}", self.clock()
+        self.nodes.append(
+            node(name, pool, kind.gpus, launched_at=now - seconds_ago, arrived_at=now)
+        )
         return self.nodes[-1]
 
     def stock(self):

@@ -65,6 +65,9 @@ def runs(tmp_path_factory, tiny_model, sums):
     resumed["evaluated"] = broken_off(stages["append"], root / "evaluated", evaluation_only=True)
     leaner = stages["merge"].run().execution.model_copy(update={"token_budget": 40})
     resumed["leaner"] = broken_off(stages["merge"], root / "leaner", execution=leaner)
+    zombie = resumed["zombie"] = broken_off(stages["shared"], root / "zombie")
+    begin = zombie.begin_attempt
+    zombie.begin_attempt = lambda run: [begin(run), begin(run)][0]
     train_all(list(resumed.values()))
     return made | stages | resumed
 
@@ -116,6 +119,20 @@ def test_evaluation_only_publishes_the_checkpoint_and_trains_nothing(runs):
     assert result.adapter_sha256 == checkpoint_adapter_sha256(
         plan, checkpoint.state, folder.parent(plan)
     )
+
+
+def test_an_attempt_that_has_been_replaced_neither_saves_nor_publishes(runs):
+    folder = runs["zombie"]
+    assert (folder.result().error.code, folder.storage.names_in("adapter")) == ("interrupted", [])
+    assert folder.storage.names_in("checkpoints") == ["step-0000001-attempt-001"]
+
+
+def test_a_save_that_was_under_way_removes_nothing_of_a_later_attempts(runs, tmp_path):
+    folder = broken_off(runs["shared"], tmp_path / "run")
+    checkpoints, execution = folder.checkpoints(folder.run().plan), folder.run().execution
+    checkpoints.save(3, 2, execution, b"the newer attempt's")
+    checkpoints.save(2, 1, execution, b"the thawed one's")
+    assert checkpoints.latest(print).name == "step-0000003-attempt-002"
 
 
 def test_a_changed_execution_is_an_event(runs):

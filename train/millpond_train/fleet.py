@@ -157,13 +157,15 @@ class Fleet:
         return tuple(self._nodes[name] for name in wanted if name in self._nodes)
 
     def _node(self, node: _RayNode, instance: str, digest: str) -> Node:
+        now = time.time() if self._file else 0  # a machine that is always up bills no boot
         return Node(
             id=node["NodeID"],
             instance_id=instance,
             image_digest=(self._file and self._file.image_digest) or digest,
             pool=_pool(node),
             gpus=int(_size(node)[0]),
-            launched_at=self._launching_since.get(_pool(node), time.time()) if self._file else 0,
+            launched_at=self._launching_since.get(_pool(node), now),
+            arrived_at=now,
         )
 
     def _probed(self, node: str, key: str) -> Hardware:

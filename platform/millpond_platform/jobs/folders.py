@@ -46,7 +46,7 @@ class JobFolder:
     def __init__(self, service: Service, job: JobRow) -> None:
         self._team_storage = service.storage(job.team)
         self._settings = service.settings
-        self._is_evaluation_only = bool(job.recovery and job.recovery.get("mode"))
+        self._recovery = job.recovery or {}
         self.run = service.run_folder(job)
 
     def begin_attempt(
@@ -58,7 +58,7 @@ class JobFolder:
         cap: Cap,
     ) -> None:
         placement, execution = offering.placement, planned.work[offering.id].execution
-        if not self.run.exists():
+        if not self._recovery and not self.run.exists():  # a recovery's was made with its job
             self.run.storage.remove_folder("tokens")  # of a start that was cut short
             self._create(self.run, planned, _run(planned, offering, execution))
         before = self.run.run(len(earlier))
@@ -69,7 +69,7 @@ class JobFolder:
         changes = {
             "placement": placement.on_node(node.id),
             "cap": cap,
-            "evaluation_only": self._is_evaluation_only,
+            "evaluation_only": "mode" in self._recovery,
         }
         run = _run(planned, offering, execution).model_copy(update=changes)
         self.run.begin_attempt(run, len(earlier) + 1)

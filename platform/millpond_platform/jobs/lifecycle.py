@@ -167,7 +167,7 @@ def _closed(seen: Observation, code: str, message: str) -> Action:
     if not seen.is_readable:  # it may hold a result
         return CloseAttempt(STUCK, seen.is_clean) if seen.is_out_of_patience else Step.WAIT
     failure = seen.result.error if seen.result else Failure(code=code, message=message)
-    if failure and failure.code in _RETRIED and seen.has_lost_node:
+    if failure and failure.code in (*_FAULTS, RunInterruptedError.code) and seen.has_lost_node:
         failure = NODE_LOST
     return CloseAttempt(failure, seen.is_clean)
 

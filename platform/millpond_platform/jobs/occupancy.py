@@ -45,7 +45,8 @@ class Occupancy:
         held = sum(one.gpus for one in others if self.pool_of(one) == offering.pool)
         places = (pools[offering.pool].most_gpus - held) // offering.gpu_count
         if pools[offering.pool].is_autoscaled:
-            places = min(places, self.stock.most_autoscaled_nodes - len(others))
+            nodes = sum(bool(one.node) or self._can_grow(one) for one in others)
+            places = min(places, self.stock.most_autoscaled_nodes - nodes)
         return max(places, 0)
 
     def is_taken(self, offering: Offering, asker: str = "") -> bool:
@@ -98,4 +99,14 @@ class Occupancy:
         )
 
     def _others(self, asker: str) -> list[Ticket]:
-        return [ticket for ticket in self._holders.values() if ticket.id != asker]
+        """Among those that have no node yet, the older job goes first, or none ever would."""
+        mine = self._holders.get(asker)
+        return [
+            ticket
+            for ticket in self._holders.values()
+            if ticket.id != asker and (ticket.node or not mine or ticket.number < mine.number)
+        ]
+
+    def _can_grow(self, ticket: Ticket) -> bool:
+        pool = self.pool_of(ticket)
+        return pool is not None and not self.stock.pools[pool].cannot_grow

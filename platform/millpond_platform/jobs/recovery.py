@@ -1,9 +1,11 @@
 """Makes a job that goes on from another's checkpoint, in a run folder of its own."""
 
 import time
+from contextlib import ExitStack
 from typing import Any
 
 from sqlalchemy import select
+from sqlalchemy.exc import DBAPIError
 
 from millpond_platform.contracts.canonical import canonical_hash
 from millpond_platform.contracts.job import Recovery, State
@@ -76,16 +78,19 @@ def recover(service: Service, caller: Caller, job_id: str, request: RecoveryRequ
     options = Appraiser(service, caller, left).ranked(offerings, submission)
 
     name, offering = new_id("job"), options[0].offering
-    job = None
-    try:
+    with ExitStack() as unused:
+        unused.callback(service.storage(caller.team).remove_folder, f"jobs/{name}")
         heir = service.run_folder_of(caller.team, name)
         folder.bequeath(heir, planned, offering, checkpoint, offering.gpu_type == trained_on)
-        job = admit_once(service, caller, vetted, options, name, time.time())
-    except RequestError as error:
-        raise error.at(error.field.removeprefix("budget.")) if error.field else error from None
-    finally:
-        if not job or job.id != name:
-            service.storage(caller.team).remove_folder(f"jobs/{name}")
+        try:
+            job = admit_once(service, caller, vetted, options, name, time.time())
+        except RequestError as error:
+            raise error.at(str(error.field).removeprefix("budget.")) from None
+        except DBAPIError:  # the job may have been made all the same
+            unused.pop_all()
+            raise
+        if job.id == name:
+            unused.pop_all()
     return job
 
 
@@ -119,6 +124,9 @@ def _check_state(source: JobRow, request: RecoveryRequest) -> None:
     if not state.is_terminal:
         message = f"The job is still {state}. Wait for its end, or cancel it."
         raise ConflictError("job_not_finished", message)
+    if source.recovery and source.recovery.get("mode") and not request.mode:
+        message = f"It only evaluated. To train on, recover {source.recovery['sourceJobId']}."
+        raise ConflictError("nothing_to_recover", message)
     if state is State.SUCCEEDED and source.steps_done == source.steps_planned and not request.mode:
         message = (
             "The job has made all its steps. To train its adapter further, submit with --from."

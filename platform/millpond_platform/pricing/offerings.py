@@ -56,7 +56,8 @@ class Node(Document):
     image_digest: str
     pool: str
     gpus: int
-    launched_at: float = 0
+    launched_at: float = 0  # when its pool began the launches that it is one of
+    arrived_at: float = 0
 
 
 class Pool(Document):
