@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 
 from millpond_platform.runs.folder import RunFolder
 from support.cluster import ray_head
@@ -44,6 +45,14 @@ def test_an_output_folder_that_ray_would_delete_is_refused(head, tiny_model, sum
     done = head.submit("train", sums.name, "--model", tiny_model, "--out", "run", options=options)
     assert "temporary working directory" in done.stdout
     assert "exit code 2" in done.stdout
+
+
+def test_it_never_trains_on_the_head_of_a_cluster_from_ray_up(head, tiny_model, sums, tmp_path):
+    document = YAML(typ="safe").load(Path(__file__).parents[2] / "cluster.yaml")
+    (tmp_path / "ray_bootstrap_config.yaml").write_text(json.dumps(document))
+    options = ["--runtime-env-json", json.dumps({"env_vars": {"HOME": str(tmp_path)}})]
+    done = head.submit("train", sums, "--model", tiny_model, "--out", tmp_path, options=options)
+    assert re.search("scale from zero.*l4-1.*h100-spot-2", done.stdout), done.stdout
 
 
 def test_a_busy_cluster_is_not_waited_for_without_end(head, tiny_model, sums, tmp_path):

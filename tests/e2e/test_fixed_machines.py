@@ -27,8 +27,14 @@ def machine(head, gpus, offering, price):
     labels = [f"millpond.io/offering={offering}", f"millpond.io/hourly-usd={price}"]
     variables = {"CUDA_VISIBLE_DEVICES": "998,999", "MILLPOND_IMAGE_DIGEST": f"sha256:{'a' * 64}"}
     command = [sys.executable, "-c", MACHINE, head.address, str(gpus), *labels]
+
+    def nodes():
+        return len(head.get("/api/v0/nodes")["data"]["result"]["result"])
+
+    before = nodes()
     process = subprocess.Popen(command, env=head.environment | variables)
     try:
+        wait_until(lambda: nodes() > before, 60)  # two that start at once take the same sockets
         yield
     finally:
         kill_tree(process)
@@ -40,7 +46,6 @@ def test_offerings_come_from_labels_and_a_job_runs_on_its_machine(tiny_model, su
         machine(head, 2, "rack", "4.98"),
         machine(head, 1, "mislabelled", "free"),
     ):
-        wait_until(lambda: len(head.get("/api/v0/nodes")["data"]["result"]["result"]) == 3)
         flags = ["--ray-address", head.address, "--local-model", f"tiny={tiny_model}"]
         with (
             Serving(tmp_path / "home", *flags, environment=head.environment) as serving,

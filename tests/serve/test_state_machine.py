@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from itertools import count, pairwise
 from pathlib import Path
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 from sqlalchemy import select
 
-from millpond import InputError
+from millpond import InputError, ServiceError
 from millpond_platform import errors
 from millpond_platform.jobs import ledger
 from millpond_platform.store.lease import SECONDS
@@ -181,6 +181,9 @@ class Jobs(RuleBasedStateMachine):
         except InputError as error:
             if error.code not in codes:
                 raise
+        except ServiceError as error:  # a reconciler was killed before its first look
+            if "not yet looked at its hardware" not in str(error):
+                raise
 
     def teardown(self):
         """Whatever has happened, every job can be ended, has a receipt, and leaves nothing."""
@@ -199,6 +202,10 @@ def test_jobs_and_the_ledger_hold_together(start_pond, sums):
     run_state_machine_as_test(
         lambda: Jobs(pond, sums, f"team-{next(teams)}"),
         settings=settings(
-            max_examples=12, stateful_step_count=50, suppress_health_check=list(HealthCheck)
+            max_examples=12,
+            phases=[Phase.generate],
+            report_multiple_bugs=False,
+            stateful_step_count=50,
+            suppress_health_check=list(HealthCheck),
         ),
     )

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from millpond_platform.errors import CapacityError, WorkersUnavailableError
@@ -61,6 +62,7 @@ def find_cluster(
     wait_seconds = settings.worker_wait_seconds
     if is_submitted():
         with joined(settings):
+            settings = settings.model_copy(update={"cluster": settings.cluster or _launched_by()})
             if gpu or settings.cluster:
                 yield _offered(workers, gpu, settings)
             else:
@@ -71,6 +73,15 @@ def find_cluster(
     os.environ.update(local.closed_environment())
     os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"
     yield _this_machine(workers, gpu, settings)
+
+
+def _launched_by() -> Path | None:
+    """The file that `ray up` leaves on the head, if it has GPUs to launch and none is up."""
+    import ray
+
+    file = Path.home() / "ray_bootstrap_config.yaml"
+    has_gpus = file.exists() and '"GPU"' in file.read_text()
+    return file if has_gpus and not ray.cluster_resources().get("GPU") else None
 
 
 def is_submitted() -> bool:
