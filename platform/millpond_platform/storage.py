@@ -12,6 +12,8 @@ from typing import IO, cast
 
 from pyarrow import fs
 
+_PAUSE_OVER_ACCESS, _LONGEST_PAUSE = 25, 4
+
 
 @dataclass(frozen=True)
 class Storage:
@@ -36,6 +38,12 @@ class Storage:
         in_bucket = f"{place.rstrip('/')}/{name}{mark}{options}"
         root = self._path(name)
         return Storage(self.filesystem, root, root if self.local_path else in_bucket)
+
+    def pause_after(self, seconds: float, least: float) -> float:
+        """Between two accesses from a training loop, of which one took `seconds`. A bucket's are
+        slow enough to cost GPU time."""
+        slowed = 0 if self.local_path else min(_PAUSE_OVER_ACCESS * seconds, _LONGEST_PAUSE)
+        return max(least, slowed)
 
     def exists(self, name: str) -> bool:
         return bool(self.filesystem.get_file_info(self._path(name)).type != fs.FileType.NotFound)

@@ -48,7 +48,7 @@ class Control:
         self._folder, self._attempt, self._run, self._device = folder, attempt, run, device
         self._deadline = placed_at + run.limits.wall_time_ms / 1000
         self._publication_seconds = _SECONDS_TO_PUBLISH
-        self._looked_at = -float("inf")
+        self._next_look = -float("inf")
         self._checkpointed_at = time.monotonic()
         self._told = Verdict.GO_ON
         self._longest_step = 0.0
@@ -110,14 +110,15 @@ class Control:
 
     def _my_verdict(self, step: int) -> Verdict:
         now = time.monotonic()
-        if now - self._looked_at > _SECONDS_BETWEEN_LOOKS:
-            self._looked_at = now
+        if now > self._next_look:
             if self._folder.is_interrupted(self._attempt) or self._folder.is_superseded(
                 self._attempt
             ):
                 self._told = Verdict.INTERRUPTED
             elif self._folder.is_told_to_stop():
                 self._told = Verdict.STOP
+            took = time.monotonic() - now
+            self._next_look = now + self._folder.storage.pause_after(took, _SECONDS_BETWEEN_LOOKS)
         # Going on means a checkpoint that is due, a step, the last checkpoint and an evaluation.
         # A first step is always worth trying: without it there is nothing to keep.
         ahead = self._next_step + 2 * self.checkpoint_seconds + self.evaluation_seconds

@@ -124,13 +124,13 @@ class EventWriter:
         self._storage, self._attempt, self._silent = storage, attempt, silent
         self._waiting: list[Event] = []
         self._files = 0
-        self._written_at = 0.0
+        self._written_at, self._pause = 0.0, _SECONDS_BETWEEN_FILES
 
     def emit(self, event: Event) -> None:
         if self._silent:
             return
         self._waiting.append(event)
-        recent = time.monotonic() - self._written_at < _SECONDS_BETWEEN_FILES
+        recent = time.monotonic() - self._written_at < self._pause
         if not (recent and isinstance(event, Stepped)):
             self.flush()
 
@@ -152,9 +152,13 @@ class EventWriter:
     def flush(self) -> None:
         if self._waiting:
             lines = "".join(f"{event.model_dump_json()}\n" for event in self._waiting)
+            began = time.monotonic()
             self._storage.write(_file_name(self._attempt, self._files + 1), lines.encode())
             self._files += 1
             self._waiting, self._written_at = [], time.monotonic()
+            self._pause = self._storage.pause_after(
+                self._written_at - began, _SECONDS_BETWEEN_FILES
+            )
 
 
 class EventReader:

@@ -4,10 +4,13 @@ import os
 from pathlib import Path
 
 import pytest
+from pyarrow import fs
 
 from millpond_platform.errors import FolderError, ModelError
+from millpond_platform.runs.checkpoints import seconds_between_checkpoints
 from millpond_platform.runs.folder import RunFolder
 from millpond_platform.runs.model import find_pinned
+from millpond_platform.storage import Storage
 from support.models import save_model
 from support.runs import make_run, prepare
 
@@ -15,6 +18,13 @@ from support.runs import make_run, prepare
 @pytest.fixture
 def folder(tmp_path, tiny_model, sums):
     return make_run(tmp_path / "run", tiny_model, sums)
+
+
+def test_a_slow_bucket_is_asked_and_saved_to_less_often(tmp_path):
+    bucket = Storage(fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem()), "", "s3://runs")
+    assert [bucket.pause_after(seconds, 1) for seconds in (0.01, 0.1, 9)] == [1, 2.5, 4]
+    assert Storage.at(tmp_path).pause_after(9, 1) == 1
+    assert [seconds_between_checkpoints(seconds) for seconds in (1, 30)] == [300, 1_500]
 
 
 def test_the_plans_hash_covers_the_result_and_nothing_else(tmp_path, tiny_model, sums):
