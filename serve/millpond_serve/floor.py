@@ -86,10 +86,11 @@ class Floor:
         node = self.stock.node(self._claims.claim(job.id, placement, count, full))
         if not node or node.id in full:
             return None
-        del self.waiting_since[job.id]
+        self.waiting_since[job.id] = now  # the wait is over, but a failed start keeps the claim
         return node
 
     def settle(self, job: JobRow) -> None:
         """For a job that has its node: the books now keep others off it."""
         self.occupancy.take(ticket_of(job))
+        del self.waiting_since[job.id]
         self._claims.release(job.id)

@@ -301,6 +301,7 @@ def test_a_job_that_cannot_be_started_gives_its_gpu_up(pond, submit, caplog):
     job = submit()
     pond.service.storage("red").remove_folder("tokens")
     pond.tick()
+    assert list(pond.ray.claims.open) == [job.id]  # asking anew would look like the trouble's end
     other = submit(batch_size=3, max_examples=8)
     pond.tick(901)
     pond.tick()
