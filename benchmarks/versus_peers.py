@@ -1,6 +1,6 @@
 """Alternates `millpond train`, Ray and DeepSpeed included, with tuned peers on the same examples.
 
-    python benchmarks/versus_peers.py FOLDER_WITH_GSM8K
+    python benchmarks/versus_peers.py FOLDER_WITH_THE_DATA
 
 Run it with nothing else running. Only the ratios carry over from one minute to the next.
 """
@@ -22,7 +22,8 @@ from millpond_platform.runs.schedule import derived_seed
 from workloads import WORKLOADS, write_rows
 
 PEERS = {"peft": "transformers + PEFT", "trl": "TRL SFTTrainer"}
-ROWS_A_STEP = 8
+MILLPOND = Path(sys.executable).with_name("millpond")
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,8 @@ def run(command: list[str | Path], scratch: Path) -> None:
         sys.exit(f"{command} failed:\n{done.stderr[-3000:]}")
 
 
-def run_millpond(model: str, data: Path, held_out: Path, out: Path) -> Measurement:
-    flags = ["--model", model, "--eval", held_out, "--epochs", "1", "--out", out]
-    run([Path(sys.executable).with_name("millpond"), "train", data, *flags], out.parent)
+def run_millpond(arguments: list[str | Path], out: Path) -> Measurement:
+    run([MILLPOND, "train", *arguments, "--out", out], out.parent)
     steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     return Measurement(steps, json.loads((out / "result.json").read_text())["peakMemoryBytes"])
 
@@ -87,16 +87,23 @@ def write_job(out: Path) -> Path:
     return out / "peer-job.json"
 
 
+def write_data(name: str, folder: Path, steps: int, model: str, scratch: Path) -> list[str | Path]:
+    """Returns the arguments that train on it."""
+    workload = WORKLOADS[name]
+    count = steps * workload.rows_a_step
+    rows = workload.rows(folder, count + 1)
+    data = write_rows(scratch / "train.jsonl", rows[:count])
+    held_out = write_rows(scratch / "held-out.jsonl", rows[count:])
+    return [data, "--model", model, "--eval", held_out, "--epochs", "1", *workload.flags()]
+
+
 def measure(workload: str, options: argparse.Namespace) -> dict[str, list[Measurement]]:
-    count = options.steps * ROWS_A_STEP
-    rows = WORKLOADS[workload](options.data, count + 1)
     rounds: dict[str, list[Measurement]] = {name: [] for name in ["millpond", *options.peers]}
     with tempfile.TemporaryDirectory() as scratch:
-        data = write_rows(Path(scratch, "train.jsonl"), rows[:count])
-        held_out = write_rows(Path(scratch, "held-out.jsonl"), rows[count:])
+        arguments = write_data(workload, options.data, options.steps, options.model, Path(scratch))
         for number in range(options.rounds):
             out = Path(scratch, f"run-{number}")
-            rounds["millpond"].append(run_millpond(options.model, data, held_out, out))
+            rounds["millpond"].append(run_millpond(arguments, out))
             job = write_job(out)
             for peer in options.peers:
                 rounds[peer].append(run_peer(peer, job))
@@ -126,8 +133,8 @@ def report(workload: str, rounds: dict[str, list[Measurement]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder that holds gsm8k_train.jsonl")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("data", type=Path, help="a folder that holds the workloads' files")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=3)
@@ -135,8 +142,9 @@ def main() -> None:
     options = parser.parse_args()
     if options.steps < 2 or options.rounds < 1:
         parser.error("--steps must be at least 2, and --rounds at least 1")
-    if not (options.data / "gsm8k_train.jsonl").exists():
-        parser.error(f"{options.data} has no gsm8k_train.jsonl; see docs/performance.md")
+    for file in {WORKLOADS[name].file for name in options.workloads}:
+        if not (options.data / file).exists():
+            parser.error(f"{options.data} has no {file}; see docs/performance.md")
     for workload in options.workloads:
         report(workload, measure(workload, options))
 

@@ -1,12 +1,16 @@
-"""The benchmarks' data sets, made from GSM8K's gsm8k_train.jsonl."""
+"""The benchmarks' data sets, made from three public files that docs/performance.md names."""
 
 import json
 from collections.abc import Callable
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Row = dict[str, Any]
+GSM8K = "gsm8k_train.jsonl"
+AZURE = "azure_stock_function_calling.jsonl"
+GLAIVE = "glaive_toolcall_en_demo.json"
 _WORKED_EXAMPLES = 3
 
 
@@ -26,9 +30,37 @@ def shared_prompt(folder: Path, count: int) -> list[Row]:
     ]
 
 
-WORKLOADS: dict[str, Callable[[Path, int], list[Row]]] = {
-    "long-reply": long_reply,
-    "shared-prompt": shared_prompt,
+def tool_list(folder: Path, count: int) -> list[Row]:
+    """Every chat opens with the same system prompt and tools, and has one short reply."""
+    with (folder / AZURE).open(encoding="utf-8") as file:
+        return [json.loads(line) for line in islice(file, count)]
+
+
+def multi_turn(folder: Path, count: int) -> list[Row]:
+    """Chats with tools of their own. Qwen3's template needs an example for each reply."""
+    chats = json.loads((folder / GLAIVE).read_text(encoding="utf-8"))
+    return [chat for chat in chats if json.loads(chat.get("tools") or "[]")][:count]
+
+
+class Workload(NamedTuple):
+    rows: Callable[[Path, int], list[Row]]
+    file: str
+    rows_a_step: int = 8
+    template: str | None = None  # of those that TRL ships; SmolLM2's own drops tools
+
+    def flags(self) -> list[str]:
+        flags = ["--batch-size", str(self.rows_a_step)]
+        if self.template:
+            templates = Path(find_spec("trl").origin).with_name("chat_templates")
+            flags += ["--chat-template", str(templates / self.template)]
+        return flags
+
+
+WORKLOADS = {
+    "long-reply": Workload(long_reply, GSM8K),
+    "shared-prompt": Workload(shared_prompt, GSM8K),
+    "tool-list": Workload(tool_list, AZURE, template="qwen2_5.jinja"),
+    "multi-turn": Workload(multi_turn, GLAIVE, rows_a_step=4, template="qwen3.jinja"),
 }
 
 
@@ -38,7 +70,7 @@ def write_rows(path: Path, rows: list[Row]) -> Path:
 
 
 def _gsm8k(folder: Path, count: int) -> list[Row]:
-    with (folder / "gsm8k_train.jsonl").open(encoding="utf-8") as file:
+    with (folder / GSM8K).open(encoding="utf-8") as file:
         return [json.loads(line) for line in islice(file, count)]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from millpond_platform.runs.schedule import derived_seed
 
@@ -34,12 +34,15 @@ def mean_loss(model, examples):
 def train_plainly(folder):
     """Each step's loss and gradient norm, and the held-out loss before and after."""
     plan = folder.run().plan
-    base = AutoModelForCausalLM.from_pretrained(plan.base_model.id, dtype=torch.float32)
+    options = _qlora_options() if plan.quantize else {}
+    base = AutoModelForCausalLM.from_pretrained(plan.base_model.id, dtype=torch.float32, **options)
     torch.manual_seed(derived_seed("adapter", plan.optimizer.seed))
     lora = LoraConfig(
         r=plan.lora.rank, lora_alpha=plan.lora.alpha, target_modules=plan.lora.target_modules
     )
     model = get_peft_model(base, lora).eval()
+    if plan.quantize:
+        model.train()  # in eval mode, bitsandbytes may repack its weights for inference
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     adam = torch.optim.AdamW(weights, betas=(0.9, 0.999), eps=1e-8, weight_decay=0)
     tokens, held_out = folder.train_tokens(plan), _held_out(folder)
@@ -65,6 +68,13 @@ def losses_in_stock_peft(folders, scratch):
         arguments += [f"{folder}/adapter", file]
     script = Path(__file__).with_name("stock_peft.py")
     return json.loads(subprocess.check_output([sys.executable, "-P", script, *arguments]))
+
+
+def _qlora_options():
+    config = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    return {"quantization_config": config, "device_map": "cpu"}
 
 
 def _held_out(folder):

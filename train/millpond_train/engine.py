@@ -1,5 +1,6 @@
 """The model under DeepSpeed ZeRO: one optimiser step, and a state that any Execution can load."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,13 +17,13 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig
 from millpond_platform.errors import ModelError, RecipeError
 from millpond_platform.runs.execution import Execution
 from millpond_platform.runs.fast_paths import FastPath
-from millpond_platform.runs.packing import Example, MicroBatch, idle_batch, pack
+from millpond_platform.runs.packing import Example, MicroBatch, idle_batch
 from millpond_platform.runs.plan import Plan
 from millpond_platform.runs.schedule import derived_seed
 from millpond_train import deepspeed_internals
-from millpond_train.step.batch import to_device
 from millpond_train.step.lora import add_adapter
 from millpond_train.step.model import StepModel, load_base
+from millpond_train.step.passes import add_gradients, on_device
 from millpond_train.step.probe import drop_wrong_paths
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -76,15 +77,16 @@ class Engine:
     def step(self, number: int, examples: Sequence[Example], learning_rate: float) -> Update:
         torch.manual_seed(derived_seed("dropout", self._seed, number, self.rank))
         trained = sum(int(example.trained.sum()) for example in examples)
-        return self._update(self._my_batches(examples), trained, learning_rate)
+        return self._update(self.execution.pack(examples)[self.rank], trained, learning_rate)
 
     @torch.no_grad()
     def summed_loss(self, examples: Sequence[Example], check_time: Callable[[], None]) -> float:
         self.model.eval()
         total = torch.zeros((), dtype=torch.float64, device=self.device)
-        for batch in self._my_batches(examples):
+        batches = self.execution.pack(examples)[self.rank]
+        for batch, sent in zip(batches, on_device(batches, self.device), strict=True):
             check_time()
-            total += self._deepspeed(to_device(batch, self.device)).total * batch.weight
+            total += self._deepspeed(sent).total * batch.weight
         dist.all_reduce(total)
         return total.item()
 
@@ -121,23 +123,14 @@ class Engine:
         for partition in self._adam.state.values():
             partition["step"].fill_(step)
 
-    def _my_batches(self, examples: Sequence[Example]) -> list[MicroBatch]:
-        return pack(
-            examples,
-            budget=self.execution.token_budget,
-            workers=self.execution.workers,
-            forest=FastPath.FOREST in self.model.fast_paths,
-        )[self.rank]
-
     def _update(self, batches: list[MicroBatch], trained: int, learning_rate: float) -> Update:
         if not self.model.training:
             self.model.train()
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
-        for batch in batches:
-            share = self._deepspeed(to_device(batch, self.device)).total * (batch.weight / trained)
-            # DeepSpeed averages over the workers, and the shares must add up.
-            self._deepspeed.backward(share * self.execution.workers)
-            total += share.detach()
+        # DeepSpeed averages over the workers, and their shares must add up.
+        workers = self.execution.workers
+        total = add_gradients(
+            batches, self.device, self._deepspeed, self._deepspeed.backward, workers / trained
+        )
         for group in self._adam.param_groups:
             group["lr"] = learning_rate
         skipped_before = self._deepspeed.skipped_steps
@@ -145,7 +138,7 @@ class Engine:
         # A non-finite gradient raises nothing: DeepSpeed skips the step, or gives a norm of -1.
         norm = self._deepspeed.get_global_grad_norm()
         failed = self._deepspeed.skipped_steps > skipped_before or norm is None or norm < 0
-        return Update(total, float("nan") if failed else float(norm))
+        return Update(total / workers, float("nan") if failed else float(norm))
 
 
 def _load_model(folder: Path, plan: Plan, execution: Execution) -> StepModel:
@@ -153,8 +146,13 @@ def _load_model(folder: Path, plan: Plan, execution: Execution) -> StepModel:
     # fits only when sharded is never whole on one GPU.
     sharding = HfDeepSpeedConfig(_config(execution, 0)) if execution.zero == 3 else None
     dtype = torch.bfloat16 if execution.precision == "bf16" else torch.float32
+    device = torch.device(execution.device)
+    if execution.device == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))  # as DeepSpeed will choose
     try:
-        base, missing = load_base(folder, dtype)
+        base, missing = load_base(folder, dtype, nf4_on=device if plan.quantize else None)
+    except ImportError as error:
+        raise ModelError(f"A worker cannot load {plan.base_model.id} ({error}).") from None
     except (OSError, SafetensorError) as error:
         raise ModelError(
             f"The weights of {plan.base_model.id} cannot be read ({error}). Fetch them again."
@@ -184,7 +182,10 @@ def _load_model(folder: Path, plan: Plan, execution: Execution) -> StepModel:
         model.checkpoint_activations()
     if execution.zero == 3:
         # A fused layer reads its children's weights without calling them.
-        zero.set_z3_leaf_modules(model, [lora.Linear], raise_if_not_found=False)
+        fused: list[type] = [lora.Linear]
+        if FastPath.FUSED_BLOCK in model.fast_paths:
+            fused.append(type(model.blocks[0]))
+        zero.set_z3_leaf_modules(model, fused, raise_if_not_found=False)
         # DeepSpeed releases such a layer once its input has a gradient: at once, if it needs none.
         base.enable_input_require_grads()
     return model

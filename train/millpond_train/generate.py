@@ -27,7 +27,9 @@ def sample_replies(
     """Every worker makes all the replies, since ZeRO 3 needs each of them for each token."""
     engine.model.eval()
     replies = []
-    with engine.model.using(engine.model.fast_paths - {FastPath.FOREST}):
+    # For a token at a time, bitsandbytes' own kernel is faster than unpacking each weight.
+    off = {FastPath.FOREST, FastPath.FUSED_LORA} if plan.quantize else {FastPath.FOREST}
+    with engine.model.using(engine.model.fast_paths - off):
         for group in sample_groups(tokens, count, token_budget, plan.dataset.max_sequence_length):
             for question, ids in zip(
                 group, _generate(engine, group, plan, check_time), strict=True

@@ -12,13 +12,14 @@ from millpond_platform.data.tokens import Tokens
 from millpond_platform.runs.evaluation import evaluation_groups, new_tokens, sample_groups
 from millpond_platform.runs.execution import Execution
 from millpond_platform.runs.fast_paths import FastPath
-from millpond_platform.runs.packing import Example, MicroBatch, pack
+from millpond_platform.runs.packing import Example, MicroBatch
 from millpond_platform.runs.plan import Plan
 from millpond_platform.runs.shape import ModelShape
 
 MOST_ROWS_PACKED = 20_000
 # How often a layer's forward pass reads or writes each of its values, outside the products.
 _TOUCHES_A_VALUE = 4
+_TOUCHES_IN_A_FUSED_BLOCK = 2
 _OPTIMISER_BYTES_A_PARAMETER = 64
 
 
@@ -64,7 +65,7 @@ def count_work(
 ) -> Work:
     schedule = plan.schedule
     adapter = shape.adapter_parameters(plan.adapter.rank, plan.adapter.target_modules)
-    model = _Model(shape, adapter, execution)
+    model = _Model(shape, adapter, execution, is_nf4=bool(plan.quantize))
     epochs, last_rows = schedule.whole_epochs_and_rest()
     rest = train.examples_of(last_rows)
     tokens = epochs * plan.train.tokens + train.count_in(last_rows)
@@ -112,12 +113,19 @@ class _Model:
     shape: ModelShape
     adapter: int
     execution: Execution
+    is_nf4: bool
 
     def __post_init__(self) -> None:
         linears, head = self.shape.linears, self.shape.head
-        self._weights = sum(linear.inputs * linear.outputs for linear in linears)
+        self._weights = self.shape.linear_weights
         self._values_a_token = sum(linear.inputs + linear.outputs for linear in linears)
-        self._head = head.inputs * head.outputs
+        self._head = head.weights
+        self._touches, self._after_last_attention = _TOUCHES_A_VALUE, 0.0
+        if FastPath.FUSED_BLOCK in self.execution.fast_paths:
+            self._touches = _TOUCHES_IN_A_FUSED_BLOCK
+            before = ("q_proj", "k_proj", "v_proj")
+            after = (one.weights for one in linears if not any(map(one.matches, before)))
+            self._after_last_attention = sum(after) / self.shape.layers
         self._value_bytes = 2 if self.execution.precision == "bf16" else 4
 
     def step(self, examples: Sequence[Example]) -> Load:
@@ -125,13 +133,7 @@ class _Model:
         return self.passes(examples, is_training=True) + update
 
     def passes(self, examples: Sequence[Example], *, is_training: bool) -> Load:
-        execution = self.execution
-        shares = pack(
-            examples,
-            budget=execution.token_budget,
-            workers=execution.workers,
-            forest=FastPath.FOREST in execution.fast_paths,
-        )
+        shares = self.execution.pack(examples)
         loads = [_total(self._pass(batch, is_training) for batch in share) for share in shares]
         busiest = max(loads, key=lambda load: load.flops)
         return busiest.model_copy(update={"tokens": sum(load.tokens for load in loads)})
@@ -143,11 +145,15 @@ class _Model:
 
     def _pass(self, batch: MicroBatch, is_training: bool) -> Load:
         tokens = batch.tokens.size
-        pairs = tokens * batch.tokens.shape[1]
+        # A query sees only the keys before it, which is half of its own branch.
+        pairs = tokens * batch.tokens.shape[1] // 2
         if batch.segments is not None:
-            pairs = sum((part.end - part.start) * len(part.path) for part in batch.segments)
+            sizes = ((part.end - part.start, len(part.path)) for part in batch.segments)
+            pairs = sum(own * (path - own // 2) for own, path in sizes)
         is_chunked = FastPath.CHUNKED_LOSS in self.execution.fast_paths
-        forward = self._forward(tokens, pairs, len(batch.places) if is_chunked else tokens)
+        wanted = len(np.unique(batch.places)) if is_chunked else tokens
+        skipped = Load(flops=-2 * self._after_last_attention * (tokens - wanted))
+        forward = self._forward(tokens, pairs, wanted) + skipped
         if not is_training:
             return forward
         # Frozen weights need no gradient, so the backward pass has one product for each forward
@@ -162,10 +168,11 @@ class _Model:
     def _forward(self, tokens: int, pairs: int, logit_rows: int) -> Load:
         products = (self._weights + self.adapter) * tokens + self._head * logit_rows
         values = self._values_a_token * tokens + self.shape.head.outputs * logit_rows
+        # A 4-bit weight is unpacked and written out before it is read.
+        weights = self._weights * (2 if self.is_nf4 else 1) + self._head
         return Load(
             flops=2 * products + self._attention_flops(pairs),
-            memory_bytes=(self._weights + self._head + _TOUCHES_A_VALUE * values)
-            * self._value_bytes,
+            memory_bytes=(weights + self._touches * values) * self._value_bytes,
             layer_passes=self.shape.layers,
             tokens=tokens,
         )

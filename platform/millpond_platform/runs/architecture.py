@@ -12,6 +12,7 @@ from millpond_platform.runs.shape import Linear, ModelShape
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _LENGTH_DEPENDENT_ROPE = {"longrope", "dynamic"}
+_LLAMA_KIN = {"llama", "mistral", "qwen2", "qwen3"}
 
 
 def read_shape(name: str, folder: Path) -> ModelShape:
@@ -46,6 +47,8 @@ def read_shape(name: str, folder: Path) -> ModelShape:
         longest_sequence=getattr(text, "max_position_embeddings", None),
         forest_obstacle=_forest_obstacle(model, text),
         fixed_rope_length=_fixed_rope_length(text),
+        attention_heads=getattr(text, "num_attention_heads", 0),
+        has_llama_blocks=config.model_type in _LLAMA_KIN and text.hidden_act == "silu",
     )
 
 

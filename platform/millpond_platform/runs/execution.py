@@ -1,29 +1,26 @@
 """The Execution: how a plan is run on given hardware. It changes the speed, not the result."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
+from importlib.util import find_spec
 from typing import Literal
 
 from millpond_platform.contracts.common import Document
 from millpond_platform.contracts.recipe import Extension, ResourceLimits
 from millpond_platform.data.tokens import Tokens
-from millpond_platform.errors import CapacityError
-from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS, FastPath
+from millpond_platform.errors import CapacityError, RecipeError
+from millpond_platform.runs.cutting import Costs
+from millpond_platform.runs.fast_paths import GPU_PATHS, LOGIT_CHUNK_ROWS, FastPath, usable
 from millpond_platform.runs.memory import GIB, Largest, MemoryModel
-from millpond_platform.runs.packing import Example, pack
+from millpond_platform.runs.packing import Example, MicroBatch, pack
 from millpond_platform.runs.plan import Plan
 from millpond_platform.runs.shape import ModelShape
+from millpond_platform.runs.sizing import best_budget, largest_batch
 
 Device = Literal["cpu", "cuda"]
 Precision = Literal["bf16", "fp32"]
 
-# Past these sizes a micro-batch runs no faster, and is worth its memory only for what it shares.
-_SATURATING_TOKENS = {"cpu": 512, "cuda": 8_192}
-_LARGEST_BUDGET = 65_536
-_SHARING_WORTH_KEEPING = 1.05
-_SAMPLED_STEPS = 8
-_ROWS_PACKED_FOR_MEMORY = 800
 _USABLE_MEMORY = 0.92
 
 
@@ -70,12 +67,26 @@ class Execution(Document):
     activation_checkpointing: bool
     fast_paths: tuple[FastPath, ...]
     predicted_peak_bytes: int
+    # What the work is shared out by, beside a token's trip through the linear layers.
+    logits_cost: float = 0
+    key_cost: float = 0
+
+    def pack(self, examples: Sequence[Example]) -> list[list[MicroBatch]]:
+        """Each worker's micro-batches, for the trainer and the estimator alike."""
+        return pack(
+            examples,
+            budget=self.token_budget,
+            workers=self.workers,
+            forest=FastPath.FOREST in self.fast_paths,
+            stems=FastPath.SHARED_STEM in self.fast_paths,
+            costs=Costs(self.logits_cost, self.key_cost),
+        )
 
     def without(self, dropped: Collection[FastPath]) -> "Execution":
         budget = self.token_budget
         if FastPath.CHUNKED_LOSS in dropped:  # the memory model counted on one chunk of logits
             budget = min(budget, LOGIT_CHUNK_ROWS[self.device])
-        kept = tuple(path for path in self.fast_paths if path not in dropped)
+        kept = usable({*self.fast_paths} - {*dropped})
         return self.model_copy(update={"fast_paths": kept, "token_budget": budget})
 
     def suits(self, hardware: Hardware, wishes: Extension) -> bool:
@@ -98,116 +109,118 @@ def choose_execution(
     notify: Callable[[str], None],
 ) -> Execution:
     """The fastest Execution that fits in memory and grants what the user asked for."""
-    longest = plan.train.longest_example - 1
+    if plan.quantize:
+        _require_nf4(wishes)
     precision = _precision(wishes, hardware, notify)
-    fast_paths = _fast_paths(plan, shape, wishes, notify)
-    memory = MemoryModel(
-        shape=shape,
+    fastest = Execution(
         device=hardware.device,
-        value_bytes=2 if precision == "bf16" else 4,
-        adapter_parameters=shape.adapter_parameters(plan.adapter.rank, plan.adapter.target_modules),
-        has_dropout=plan.lora.dropout > 0,
-        fast_paths=frozenset(fast_paths),
         workers=wishes.workers,
+        zero=2,
+        precision=precision,
+        threads=max(1, min(limits.cpu_threads, hardware.cores // wishes.workers)),
+        token_budget=1,
+        activation_checkpointing=False,
+        fast_paths=_fast_paths(plan, shape, wishes, hardware.device, precision, notify),
+        predicted_peak_bytes=0,
+        logits_cost=shape.costs.logits,
+        key_cost=shape.costs.key,
     )
-    forest = FastPath.FOREST in fast_paths
-    budget = wishes.token_budget or _best_budget(plan, tokens, hardware, wishes.workers, forest)
-    if _positions_depend_on_batch(plan, shape):
-        budget = 1  # so each example goes alone
-    threads = max(1, min(limits.cpu_threads, hardware.cores // wishes.workers))
-    largest = cache(partial(_largest, plan, tokens, wishes.workers, forest))
-    choices = [
-        Execution(
-            device=hardware.device,
-            workers=wishes.workers,
-            zero=zero,
-            precision=precision,
-            threads=threads,
-            token_budget=size,
-            activation_checkpointing=checkpointing,
-            fast_paths=fast_paths,
-            predicted_peak_bytes=memory.peak_bytes(
-                zero=zero, checkpointing=checkpointing, largest=largest(size)
-            ),
-        )
-        for zero, checkpointing, size in _fastest_first(wishes, budget, longest)
-    ]
-    return _first_that_fits(choices, hardware, limits, longest)
-
-
-def _largest(plan: Plan, tokens: Tokens, workers: int, forest: bool, budget: int) -> Largest:
-    """As a short plan is packed. In a long one, some micro-batch will be as large as can be."""
-    schedule = plan.schedule
-    most_steps = -(-_ROWS_PACKED_FOR_MEMORY // plan.optimizer.rows_a_step)
-    steps = range(1, min(schedule.steps, most_steps) + 1)
-    shares = (
-        pack(
-            tokens.examples_of(schedule.rows_of(step)),
-            budget=budget,
-            workers=workers,
-            forest=forest,
-        )
-        for step in steps
-    )
-    sizes = [
-        (one.tokens.size, len(one.places)) for step in shares for share in step for one in share
-    ]
-    most, trained = (max(column) for column in zip(*sizes, strict=True))
-    if len(steps) < schedule.steps:
-        longest = plan.train.longest_example - 1
-        most = max(most, longest, min(budget, 2 * most))
-        trained = min(most, 2 * trained)
-    return Largest(most, trained, len(sizes) * schedule.steps // (len(steps) * workers))
-
-
-def _first_that_fits(
-    choices: list[Execution], hardware: Hardware, limits: ResourceLimits, longest: int
-) -> Execution:
+    choices = _choices(plan, tokens, shape, wishes, fastest)
     leanest = min(choices, key=lambda choice: choice.predicted_peak_bytes)
-    room = allowed = hardware.room(leanest.workers)
+    room = allowed = hardware.room(wishes.workers)
     if hardware.device == "cpu":
-        allowed = min(room, limits.memory_bytes / leanest.workers)
+        allowed = min(room, limits.memory_bytes / wishes.workers)
     if leanest.predicted_peak_bytes > room:
-        second_gpu = ", --workers 2" if hardware.device == "cuda" and leanest.workers == 1 else ""
-        raise CapacityError(
-            f"This run needs about {leanest.predicted_peak_bytes / GIB:.1f} GiB a worker, with a "
-            f"longest example of {longest + 1:,} tokens, and {hardware.name} has "
-            f"{room / GIB:.1f} GiB for each. Try a lower --max-length{second_gpu}, a smaller model "
-            "or more memory."
-        )
+        in_4_bits = []
+        if not plan.quantize:
+            quantised = plan.model_copy(update={"quantize": "nf4"})
+            unsharded = wishes.model_copy(update={"zero": 2})
+            in_4_bits = _choices(quantised, tokens, shape, unsharded, fastest)
+        raise _too_large(plan, hardware, leanest, in_4_bits)
     # The user's own limit is enforced on what is measured; a prediction only steers under it.
     return next((choice for choice in choices if choice.predicted_peak_bytes <= allowed), leanest)
 
 
-def _fastest_first(wishes: Extension, budget: int, longest: int) -> Iterator[tuple[int, bool, int]]:
-    stages = [wishes.zero] if wishes.zero else [2, 3] if wishes.workers > 1 else [2]
+def _choices(
+    plan: Plan, tokens: Tokens, shape: ModelShape, wishes: Extension, fastest: Execution
+) -> list[Execution]:
+    """From the fastest to the leanest."""
+    memory = MemoryModel(
+        shape=shape,
+        device=fastest.device,
+        value_bytes=2 if fastest.precision == "bf16" else 4,
+        adapter_parameters=shape.adapter_parameters(plan.adapter.rank, plan.adapter.target_modules),
+        rank=plan.adapter.rank,
+        has_dropout=plan.adapter.dropout > 0,
+        fast_paths=frozenset(fastest.fast_paths),
+        workers=wishes.workers,
+        is_nf4=bool(plan.quantize),
+    )
+
+    def sized(is_sharded: bool, budget: int) -> Execution:
+        # Under ZeRO 3 a forward pass communicates too, and a stem would put the workers' passes
+        # in different orders.
+        execution = fastest.without([FastPath.SHARED_STEM] if is_sharded else [])
+        return execution.model_copy(update={"token_budget": budget})
+
+    @cache
+    def largest(is_sharded: bool, budget: int) -> Largest:
+        return largest_batch(plan, tokens, sized(is_sharded, budget).pack, budget)
+
+    def choices_at(zero: int) -> Iterator[Execution]:
+        is_sharded = zero == 3
+        budget = wishes.token_budget or best_budget(
+            plan, tokens, fastest.device, lambda size: sized(is_sharded, size).pack
+        )
+        if _positions_depend_on_batch(plan, shape):
+            budget = 1  # so each example goes alone
+        for checkpointing, size in _fastest_first(wishes, budget, plan.train.longest_example - 1):
+            peak = memory.peak_bytes(
+                zero=zero, checkpointing=checkpointing, largest=largest(is_sharded, size)
+            )
+            changes = {"activation_checkpointing": checkpointing, "predicted_peak_bytes": peak}
+            yield sized(is_sharded, size).model_copy(update={"zero": zero, **changes})
+
+    can_shard = wishes.workers > 1 and not plan.quantize
+    stages = [wishes.zero] if wishes.zero else [2, 3] if can_shard else [2]
+    return [choice for zero in stages for choice in choices_at(zero)]
+
+
+def _too_large(
+    plan: Plan, hardware: Hardware, leanest: Execution, in_4_bits: list[Execution]
+) -> CapacityError:
+    room = hardware.room(leanest.workers)
+    can_shard = hardware.device == "cuda" and leanest.workers == 1 and not plan.quantize
+    message = (
+        f"This run needs about {leanest.predicted_peak_bytes / GIB:.1f} GiB a worker, with a "
+        f"longest example of {plan.train.longest_example:,} tokens, and {hardware.name} has "
+        f"{room / GIB:.1f} GiB for each. Try a lower --max-length{', --workers 2' * can_shard}, a "
+        "smaller model or more memory."
+    )
+    needed = min((choice.predicted_peak_bytes for choice in in_4_bits), default=None)
+    if needed and needed <= room:
+        message += f" It would fit in 4 bits, in about {needed / GIB:.1f} GiB: add --quantize nf4."
+    return CapacityError(message)
+
+
+def _require_nf4(wishes: Extension) -> None:
+    if not find_spec("bitsandbytes"):
+        raise RecipeError(
+            "--quantize nf4 needs bitsandbytes. Install it on every node, with "
+            "`pip install 'millpond[nf4]'`."
+        )
+    if wishes.zero == 3:
+        raise RecipeError("ZeRO 3 cannot shard a 4-bit model. Leave out --zero or --quantize.")
+
+
+def _fastest_first(wishes: Extension, budget: int, longest: int) -> Iterator[tuple[bool, int]]:
     forced = wishes.activation_checkpointing
     budgets = [budget]
     while not wishes.token_budget and budgets[-1] > longest:
         budgets.append(max(longest, budgets[-1] * 3 // 4))
-    for zero in stages:
-        for checkpointing in (False, True) if forced is None else (forced,):
-            for size in budgets:
-                yield zero, checkpointing, size
-
-
-def _best_budget(plan: Plan, tokens: Tokens, hardware: Hardware, workers: int, forest: bool) -> int:
-    """The smallest budget that keeps the device busy and nearly all of the sharing."""
-    budget = _SATURATING_TOKENS[hardware.device]
-    if not forest:
-        return budget
-    schedule = plan.schedule
-    sampled = range(1, min(schedule.steps, _SAMPLED_STEPS) + 1)
-    steps: list[list[Example]] = [tokens.examples_of(schedule.rows_of(step)) for step in sampled]
-
-    def computed(size: int) -> int:
-        shares = (share for step in steps for share in pack(step, budget=size, workers=workers))
-        return sum(batch.tokens.size for share in shares for batch in share)
-
-    least = computed(_LARGEST_BUDGET)
-    while computed(budget) > least * _SHARING_WORTH_KEEPING:
-        budget = min(_LARGEST_BUDGET, budget * 5 // 4)
-    return budget
+    for checkpointing in (False, True) if forced is None else (forced,):
+        for size in budgets:
+            yield checkpointing, size
 
 
 def _precision(wishes: Extension, hardware: Hardware, notify: Callable[[str], None]) -> Precision:
@@ -221,7 +234,12 @@ def _precision(wishes: Extension, hardware: Hardware, notify: Callable[[str], No
 
 
 def _fast_paths(
-    plan: Plan, shape: ModelShape, wishes: Extension, notify: Callable[[str], None]
+    plan: Plan,
+    shape: ModelShape,
+    wishes: Extension,
+    device: Device,
+    precision: Precision,
+    notify: Callable[[str], None],
 ) -> tuple[FastPath, ...]:
     if wishes.reference:
         return ()
@@ -230,10 +248,13 @@ def _fast_paths(
         obstacles[FastPath.FOREST] = "its positions depend on the longest example in a batch"
     if any(map(shape.head.matches, plan.adapter.target_modules)):
         obstacles[FastPath.CHUNKED_LOSS] = "the output head is being trained"
+    if not shape.has_llama_blocks:
+        obstacles[FastPath.FUSED_BLOCK] = "its blocks are not laid out as Llama's are"
     for path, reason in obstacles.items():
         if reason:
             notify(f"The fast path {path} is off for this model: {reason}.")
-    return tuple(path for path in FastPath if not obstacles.get(path))
+    paths = {path for path in FastPath if not obstacles.get(path)}
+    return usable(paths if (device, precision) == ("cuda", "bf16") else paths - GPU_PATHS)
 
 
 def _positions_depend_on_batch(plan: Plan, shape: ModelShape) -> bool:

@@ -1,13 +1,39 @@
 """The names of the step's fast paths. Each equals transformers + PEFT within rounding."""
 
+from collections.abc import Collection
 from enum import StrEnum
 
 
 class FastPath(StrEnum):
+    """Each comes after those that it builds on."""
+
     FUSED_LORA = "fusedLora"
     CHUNKED_LOSS = "chunkedLoss"
     FOREST = "forest"
+    SHARED_STEM = "sharedStem"
+    FUSED_BLOCK = "fusedBlock"
+    KERNEL_ATTENTION = "kernelAttention"
+    COMPILED_BLOCK = "compiledBlock"
 
+
+GPU_PATHS = frozenset({FastPath.KERNEL_ATTENTION, FastPath.COMPILED_BLOCK})
+_BUILDS_ON = {
+    FastPath.SHARED_STEM: {FastPath.FOREST},
+    FastPath.FUSED_BLOCK: {FastPath.FOREST, FastPath.FUSED_LORA},
+    FastPath.KERNEL_ATTENTION: {FastPath.FOREST},
+    FastPath.COMPILED_BLOCK: {FastPath.FUSED_BLOCK},
+}
 
 # Rows of logits held at a time. With fewer, reading the head's weights becomes the bottleneck.
 LOGIT_CHUNK_ROWS = {"cpu": 384, "cuda": 1024}
+# Up to this many keys, attention weights in fp32 are kept for the backward pass, not made again.
+KEPT_ATTENTION_KEYS = 640
+
+
+def usable(paths: Collection[FastPath]) -> tuple[FastPath, ...]:
+    """Leaves out those that build on one which is missing."""
+    kept: list[FastPath] = []
+    for path in FastPath:
+        if path in paths and _BUILDS_ON.get(path, set()) <= {*kept}:
+            kept.append(path)
+    return tuple(kept)

@@ -1,6 +1,5 @@
 """Predicts one worker's peak memory on its device."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,18 +12,15 @@ GIB = 1 << 30
 _RUNTIME_BYTES = {"cpu": GIB * 5 // 8, "cuda": GIB * 3 // 2}
 # What the allocator holds beyond the live activations.
 _FRAGMENTATION = {"cpu": 1.5, "cuda": 1.15}
-# Logits are large and differ in size, so they leave holes in a CPU's heap: about this many of them
-# each time that the number of passes doubles.
-_HOLES_A_DOUBLING = {"cpu": 0.9, "cuda": 0}
-_PASSES_THAT_ADD_HOLES = 256
+# Half a byte, an 8-bit scale for each 64 weights, and a scale for those.
+_NF4_BYTES_A_WEIGHT = 0.516
 
 
 class Largest(NamedTuple):
-    """The most that a micro-batch has, and how many of them a worker runs."""
+    """The most that a micro-batch holds, together with its stem."""
 
     tokens: int
-    trained_tokens: int
-    passes: int
+    kept_scores: int  # pairs of a query and a key whose weight waits for the backward pass
 
 
 @dataclass(frozen=True)
@@ -33,26 +29,30 @@ class MemoryModel:
     device: str
     value_bytes: int
     adapter_parameters: int
+    rank: int
     has_dropout: bool
     fast_paths: frozenset[FastPath]
     workers: int
+    is_nf4: bool
 
     def peak_bytes(self, *, zero: int, checkpointing: bool, largest: Largest) -> int:
-        holes = _HOLES_A_DOUBLING[self.device] * math.log2(
-            min(largest.passes, _PASSES_THAT_ADD_HOLES)
-        )
         return int(
             _RUNTIME_BYTES[self.device]
             + self._base_weights(zero)
             + self._adapter()
-            + self._activations(checkpointing, largest.tokens) * _FRAGMENTATION[self.device]
-            + self._logits(largest, holes)
+            + self._activations(checkpointing, largest) * _FRAGMENTATION[self.device]
+            + self._logits(largest.tokens)
         )
 
     def _base_weights(self, zero: int) -> float:
         parameters: float = self.shape.parameters
+        if self.is_nf4:
+            packed = self.shape.linear_weights
+            unpacked = 2 * max((linear.weights for linear in self.shape.linears), default=0)
+            whole = parameters - packed + unpacked
+            return packed * _NF4_BYTES_A_WEIGHT + whole * self.value_bytes
         if zero == 3:
-            head = self.shape.head.inputs * self.shape.head.outputs
+            head = self.shape.head.weights
             gathered = head + 2 * (parameters - head) / self.shape.layers
             parameters = parameters / self.workers + gathered
         return parameters * self.value_bytes
@@ -62,23 +62,32 @@ class MemoryModel:
         # are shared out; and a whole copy of the last three while a checkpoint is made.
         return self.adapter_parameters * (2 * self.value_bytes + 4 + 16 / self.workers + 12)
 
-    def _activations(self, checkpointing: bool, tokens: int) -> float:
-        """A linear layer's input is kept for the adapter, and about its output for what follows."""
-        inputs = sum(linear.inputs for linear in self.shape.linears)
-        outputs = sum(linear.outputs for linear in self.shape.linears)
-        hidden = self.shape.head.inputs
-        norms = 2 * hidden * self.shape.layers * 4
-        copies = 2 if self.has_dropout or FastPath.FUSED_LORA not in self.fast_paths else 1
-        a_token: float = (inputs * copies + outputs) * self.value_bytes + norms
-        a_layer = a_token / self.shape.layers
+    def _activations(self, checkpointing: bool, largest: Largest) -> float:
+        layers, hidden = self.shape.layers, self.shape.head.inputs
+        kept = largest.tokens * self._bytes_a_token()
+        if self.value_bytes == 4:
+            kept += largest.kept_scores * self.shape.attention_heads * layers * 4
+        a_layer = kept / layers
         if checkpointing:
-            a_token = self.shape.layers * hidden * self.value_bytes + a_layer
-        return tokens * (a_token + a_layer)  # one more layer's worth for the gradients in flight
+            kept = largest.tokens * layers * hidden * self.value_bytes + a_layer
+        return kept + 2 * a_layer  # for the gradients in flight
 
-    def _logits(self, largest: Largest, holes: float) -> float:
+    def _bytes_a_token(self) -> float:
+        linears = self.shape.linears
+        inputs = sum(linear.inputs for linear in linears)
+        outputs = sum(linear.outputs + self.rank for linear in linears)
+        if FastPath.FUSED_BLOCK in self.fast_paths:
+            # Each product's output, what attention makes, and its inputs once more, as a norm on
+            # the heads or a padded kernel keeps them. Dropout's mask takes a byte.
+            queries = sum(linear.outputs for linear in linears if linear.matches("q_proj"))
+            return (outputs + 2 * queries) * self.value_bytes + inputs * self.has_dropout
+        # A linear layer's input is kept for the adapter, and about its output for what follows.
+        norms = 2 * self.shape.head.inputs * self.shape.layers * 4
+        copies = 2 if self.has_dropout or FastPath.FUSED_LORA not in self.fast_paths else 1
+        return (inputs * copies + outputs) * self.value_bytes + norms
+
+    def _logits(self, tokens: int) -> float:
         vocabulary = self.shape.head.outputs
         if FastPath.CHUNKED_LOSS in self.fast_paths:
-            rows = min(largest.trained_tokens, LOGIT_CHUNK_ROWS[self.device])
-            return rows * vocabulary * (self.value_bytes + 4) * (1 + holes)
-        whole = largest.tokens * vocabulary * (2 * self.value_bytes + 12)
-        return whole * _FRAGMENTATION[self.device]
+            return LOGIT_CHUNK_ROWS[self.device] * vocabulary * (self.value_bytes + 4)
+        return tokens * vocabulary * (2 * self.value_bytes + 12) * _FRAGMENTATION[self.device]

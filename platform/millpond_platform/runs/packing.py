@@ -1,17 +1,19 @@
 """Cuts a step's examples into micro-batches, the same number for every worker.
 
 A micro-batch is a prefix forest: with the examples sorted by their tokens, each adds only what
-differs from the one before it, so whatever they share is computed once. Architectures that cannot
-follow a forest get right-padded rows instead.
+differs from the one before it, so whatever they share is computed once. Where the examples under
+one prefix are too many for a micro-batch, that prefix becomes a stem: a pass of its own, whose keys
+the following ones borrow. Architectures that cannot follow a forest get right-padded rows instead.
 """
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
+
+from millpond_platform.runs.cutting import Costs, Cut, Cutter, Line
 
 Indices = NDArray[np.int64]
 
@@ -30,7 +32,10 @@ class Example:
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """The tokens `start:end` that one example adds, and the places of its whole path to them."""
+    """The tokens `start:end` that one example adds, and the keys on its whole path to them.
+
+    Keys are numbered through those borrowed from a stem, and then the micro-batch's own.
+    """
 
     start: int
     end: int
@@ -46,17 +51,48 @@ class MicroBatch:
     targets: Indices
     segments: tuple[Segment, ...] | None  # None for padded rows
     weight: float = 1.0
+    is_stem: bool = False
+    borrowed: int = 0  # tokens, from the last stem
 
 
 def pack(
-    examples: Sequence[Example], *, budget: int, workers: int = 1, forest: bool = True
+    examples: Sequence[Example],
+    *,
+    budget: int,
+    workers: int = 1,
+    forest: bool = True,
+    stems: bool = False,
+    costs: Costs | None = None,
 ) -> list[list[MicroBatch]]:
     """Each worker's micro-batches. An example longer than the budget goes alone."""
-    build = _forest if forest else _padded_rows
-    batches = [build(group) for group in _groups(examples, budget, workers, forest)]
-    # ZeRO communicates on every pass, so a worker with nothing to do must still make one.
-    batches += [idle_batch(forest)] * (-len(batches) % workers)
-    return [batches[rank::workers] for rank in range(workers)]
+
+    def line(ordered: Sequence[Example]) -> Line:
+        return Line(
+            lengths=[len(example.inputs) for example in ordered],
+            shared=_shared_lengths(ordered) if forest else [0] * len(ordered),
+            trained=[int(np.count_nonzero(example.trained)) for example in ordered],
+            costs=costs or Costs(),
+        )
+
+    if forest:
+        rest = sorted(examples, key=lambda example: example.inputs.tobytes())
+    else:
+        rest = sorted(examples, key=lambda example: -len(example.tokens))
+    shares = []
+    for left in range(workers, 0, -1):
+        taken = line(rest).one_share(left) if left > 1 else slice(None)
+        shares.append(rest[taken])
+        del rest[taken]
+
+    cutters = [Cutter(line(share), budget, padded=not forest, stems=stems) for share in shares]
+    count = max(cutter.fewest for cutter in cutters)
+    packed = []
+    for share, cutter in zip(shares, cutters, strict=True):
+        groups = ((share[cut.start : cut.end], cut) for cut in cutter.evenly(count))
+        batches = [_forest(group, cut) if forest else _padded_rows(group) for group, cut in groups]
+        # ZeRO communicates on every pass, so a worker with nothing to do must still make one.
+        packed.append(batches + [idle_batch(forest)] * (count - len(batches)))
+    return packed
 
 
 def idle_batch(forest: bool) -> MicroBatch:
@@ -66,36 +102,9 @@ def idle_batch(forest: bool) -> MicroBatch:
     return MicroBatch(zeros[None], np.arange(2), zeros, segments, weight=0.0)
 
 
-def _groups(
-    examples: Sequence[Example], budget: int, workers: int, forest: bool
-) -> list[list[Example]]:
-    if forest:
-        ordered = sorted(examples, key=lambda example: example.inputs.tobytes())
-    else:
-        ordered = sorted(examples, key=lambda example: -len(example.tokens))
-    lengths = [len(example.inputs) for example in ordered]
-    shared = _shared_lengths(ordered)
-
-    def starts(limit: int) -> list[int]:
-        found: list[int] = []
-        size = 0
-        for index, length in enumerate(lengths):
-            if found:
-                size += length - shared[index] if forest else lengths[found[-1]]
-            if not found or size > limit:
-                found.append(index)
-                size = length
-        return found
-
-    # The tightest limit that needs no more rounds evens the sizes out, for memory and for balance.
-    count = -(-len(starts(budget)) // workers) * workers
-    tightest = bisect_left(range(budget), True, key=lambda limit: len(starts(limit)) <= count)
-    return [ordered[start:end] for start, end in pairwise([*starts(tightest), len(ordered)])]
-
-
 def _shared_lengths(ordered: Sequence[Example]) -> list[int]:
     """How many leading tokens each example has in common with the one before it."""
-    shared = [0]
+    shared = [0] if ordered else []
     for before, after in pairwise(ordered):
         length = min(len(before.inputs), len(after.inputs))
         differences = np.flatnonzero(before.inputs[:length] != after.inputs[:length])
@@ -103,20 +112,30 @@ def _shared_lengths(ordered: Sequence[Example]) -> list[int]:
     return shared
 
 
-def _forest(ordered: Sequence[Example]) -> MicroBatch:
-    tokens, places, segments = [], [], []
-    path = np.zeros(0, np.int64)
+def _forest(ordered: Sequence[Example], cut: Cut) -> MicroBatch:
+    first, last = (0, cut.stem) if cut.is_stem else (cut.stem, None)
+    tokens, places, targets, segments = [], [], [], []
+    path = np.arange(first)
     size = 0
-    for example, shared in zip(ordered, _shared_lengths(ordered), strict=True):
-        added = example.inputs[shared:]
-        path = np.concatenate([path[:shared], np.arange(size, size + len(added))])
+    for example, in_common in zip(ordered, _shared_lengths(ordered), strict=True):
+        shared = max(in_common, first)
+        added = example.inputs[shared:last]
+        path = np.concatenate([path[:shared], first + size + np.arange(len(added))])
         if len(added):
             tokens.append(added)
             segments.append(Segment(size, size + len(added), path))
             size += len(added)
-        places.append(path[example.trained[1:]])
-    row = np.concatenate(tokens, dtype=np.int64)
-    return MicroBatch(row[None], np.concatenate(places), _targets(ordered), tuple(segments))
+        is_trained = example.trained[1:][first:last]
+        places.append(path[first:][is_trained] - first)
+        targets.append(example.tokens[1:][first:last][is_trained])
+    return MicroBatch(
+        tokens=np.concatenate(tokens, dtype=np.int64)[None],
+        places=np.concatenate(places),
+        targets=np.concatenate(targets, dtype=np.int64),
+        segments=tuple(segments),
+        is_stem=cut.is_stem,
+        borrowed=first,
+    )
 
 
 def _padded_rows(longest_first: Sequence[Example]) -> MicroBatch:
@@ -127,8 +146,5 @@ def _padded_rows(longest_first: Sequence[Example]) -> MicroBatch:
     for row, example in enumerate(longest_first):
         tokens[row, : len(example.inputs)] = example.inputs
         places.append(row * width + np.flatnonzero(example.trained[1:]))
-    return MicroBatch(tokens, np.concatenate(places), _targets(longest_first), None)
-
-
-def _targets(examples: Sequence[Example]) -> Indices:
-    return np.concatenate([example.tokens[example.trained] for example in examples], dtype=np.int64)
+    targets = [example.tokens[example.trained] for example in longest_first]
+    return MicroBatch(tokens, np.concatenate(places), np.concatenate(targets, dtype=np.int64), None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 from millpond_platform.errors import RecipeError
+from millpond_platform.runs.cutting import Costs
 
 ALL_LINEAR = "all-linear"
 # Linear in name only: a router returns more than its product, and Mamba's kernels skip the layer.
@@ -20,6 +21,10 @@ class Linear:
     def matches(self, target: str) -> bool:
         return f".{self.name}".endswith(f".{target}")
 
+    @property
+    def weights(self) -> int:
+        return self.inputs * self.outputs
+
 
 @dataclass(frozen=True)
 class ModelShape:
@@ -32,6 +37,19 @@ class ModelShape:
     forest_obstacle: str | None
     # Past this length, some models encode positions according to the longest row of the batch.
     fixed_rope_length: int | None
+    attention_heads: int = 0
+    has_llama_blocks: bool = False
+
+    @property
+    def linear_weights(self) -> int:
+        return sum(linear.weights for linear in self.linears)
+
+    @property
+    def costs(self) -> Costs:
+        """By multiplications, forward and backward. Attention's run at about half the speed."""
+        linear = 2 * self.linear_weights or 1
+        attention = 2 * 6 * self.head.inputs * self.layers
+        return Costs(logits=2 * self.head.weights / linear, key=attention / linear)
 
     def adapter_parameters(self, rank: int, targets: Sequence[str]) -> int:
         return sum(

@@ -1,4 +1,5 @@
 import dataclasses
+import sys
 
 import numpy as np
 import pytest
@@ -6,9 +7,10 @@ from transformers import LlamaConfig
 
 from millpond_platform.contracts.recipe import Extension
 from millpond_platform.data.tokens import Tokens
-from millpond_platform.errors import CapacityError
+from millpond_platform.errors import CapacityError, RecipeError
 from millpond_platform.runs.architecture import read_shape
 from millpond_platform.runs.execution import Hardware, choose_execution
+from millpond_platform.runs.fast_paths import GPU_PATHS
 from millpond_platform.runs.memory import GIB
 from millpond_platform.runs.packing import Example
 from millpond_platform.runs.plan import TokenCounts
@@ -39,7 +41,9 @@ def choose(tiny_model, sums, llama_8b):
         ids[:, :shared] = 0
         tokens = Tokens.of([[Example(row, np.arange(length) > shared)] for row in ids])
         return choose_execution(
-            prepared.plan.model_copy(update={"train": TokenCounts.of(tokens)}),
+            prepared.plan.model_copy(
+                update={"train": TokenCounts.of(tokens), "quantize": wishes.get("quantize")}
+            ),
             tokens,
             shape or checked.shape,
             hardware,
@@ -57,7 +61,7 @@ def test_the_shape_is_read_without_weights(llama_8b):
 
 
 def test_memory_is_saved_only_as_far_as_it_must_be(choose):
-    roomy, tight = choose(gpu(141)), choose(gpu(40))
+    roomy, tight = choose(gpu(141)), choose(gpu(32))
     assert (roomy.zero, roomy.activation_checkpointing, roomy.token_budget) == (2, False, 8192)
     assert (tight.zero, tight.activation_checkpointing) == (2, False)
     assert 1023 <= tight.token_budget < 8192
@@ -72,9 +76,38 @@ def test_stage_3_only_when_the_model_fits_only_sharded(choose):
         choose(gpu(16))
 
 
-def test_the_budget_grows_to_keep_a_shared_prefix_shared(choose):
-    assert choose(CPU, shape=None, length=200).token_budget == 512
-    assert 1400 <= choose(CPU, shape=None, length=700, shared=600).token_budget < 1800
+def test_the_budget_grows_only_to_keep_a_shared_prefix_shared(choose):
+    assert choose(CPU, shape=None, length=200).token_budget == 1024
+    without_stems = choose(CPU, shape=None, length=700, shared=600, zero=3)
+    assert "sharedStem" not in without_stems.fast_paths
+    assert 1400 <= without_stems.token_budget < 1800
+
+
+def test_the_gpus_paths_are_chosen_only_there(choose):
+    assert {*choose(gpu(80)).fast_paths} >= GPU_PATHS
+    assert not {*choose(CPU, shape=None, precision="bf16").fast_paths} & GPU_PATHS
+    assert choose(gpu(80)).without(["forest"]).fast_paths == ("fusedLora", "chunkedLoss")
+
+
+def test_a_refusal_says_when_4_bits_would_fit(choose):
+    with pytest.raises(CapacityError, match="would fit in 4 bits") as refusal:
+        choose(gpu(12))
+    execution = choose(gpu(12), quantize="nf4", activationCheckpointing=True, tokenBudget=1023)
+    assert f"about {execution.predicted_peak_bytes / GIB:.1f} GiB: add --quantize" in str(
+        refusal.value
+    )
+    assert 7 * GIB < execution.predicted_peak_bytes < 11 * GIB
+    for wishes in ({}, {"quantize": "nf4", "workers": 2}):
+        with pytest.raises(CapacityError, match=r"more memory\.$"):
+            choose(gpu(6), **wishes)
+
+
+def test_4_bits_are_refused_where_they_cannot_work(choose, monkeypatch):
+    with pytest.raises(RecipeError, match="ZeRO 3"):
+        choose(gpu(80), quantize="nf4", workers=2, zero=3)
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    with pytest.raises(RecipeError, match=r"millpond\[nf4\]"):
+        choose(gpu(80), quantize="nf4")
 
 
 def test_what_the_user_asks_for_is_granted(choose):

@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from millpond_platform.runs.cutting import Costs
 from millpond_platform.runs.packing import Example, pack
 
 
@@ -17,21 +18,38 @@ def examples(draw):
 STEPS = st.lists(examples(), min_size=1, max_size=12)
 
 
-def lessons(batch):
-    """Each (context, target) pair that a micro-batch teaches."""
-    flat, width = batch.tokens.ravel(), batch.tokens.shape[1]
-    for place, target in zip(batch.places, batch.targets, strict=True):
-        if batch.segments is None:
-            context = flat[place - place % width : place + 1]
-        else:
-            [path] = [part.path for part in batch.segments if part.start <= place < part.end]
-            context = flat[path[path <= place]]
-        yield tuple(context), target
+def lessons(share):
+    """Each (context, target) pair that a worker's micro-batches teach."""
+    stem = np.zeros(0, int)
+    for batch in filter(lambda batch: batch.weight, share):
+        assert batch.borrowed in (0, len(stem))
+        flat, width = np.append(stem[: batch.borrowed], batch.tokens), batch.tokens.shape[1]
+        for place, target in zip(batch.places, batch.targets, strict=True):
+            if batch.segments is None:
+                context = flat[place - place % width : place + 1]
+            else:
+                [path] = [part.path for part in batch.segments if part.start <= place < part.end]
+                context = flat[path[path <= batch.borrowed + place]]
+            yield tuple(context), target
+        if not batch.borrowed:
+            stem = flat if batch.is_stem else stem[:0]
 
 
-@given(STEPS, st.integers(1, 40), st.integers(1, 2), st.booleans())
-def test_each_trained_token_is_taught_once_after_its_own_context(step, budget, workers, forest):
-    shares = pack(step, budget=budget, workers=workers, forest=forest)
+@given(
+    STEPS,
+    st.integers(1, 40),
+    st.integers(1, 2),
+    st.sampled_from([{"forest": False}, {}, {"stems": True}]),
+    st.sampled_from([None, Costs(0.3, 0.1)]),
+    st.integers(0, 6),
+)
+def test_each_trained_token_is_taught_once_after_its_own_context(
+    step, budget, workers, options, costs, prefix
+):
+    step = [
+        Example(np.pad(one.tokens, (prefix, 0)), np.pad(one.trained, (prefix, 0))) for one in step
+    ]
+    shares = pack(step, budget=budget, workers=workers, costs=costs, **options)
     assert len(shares) == workers
     assert len({len(share) for share in shares}) == 1
     real = [batch for share in shares for batch in share if batch.weight]
@@ -40,9 +58,9 @@ def test_each_trained_token_is_taught_once_after_its_own_context(step, budget, w
         for example in step
         for at in np.flatnonzero(example.trained)
     )
-    assert Counter(lesson for batch in real for lesson in lessons(batch)) == expected
+    assert Counter(lesson for share in shares for lesson in lessons(share)) == expected
     longest = max(len(example.inputs) for example in step)
-    assert all(batch.tokens.size <= max(budget, longest) for batch in real)
+    assert all(batch.borrowed + batch.tokens.size <= max(budget, longest) for batch in real)
 
 
 @given(STEPS)
@@ -56,3 +74,25 @@ def test_two_workers_get_even_shares():
     step = [Example(np.full(11, n, np.int32), np.arange(11) > 0) for n in range(8)]
     sizes = [[b.tokens.size for b in share] for share in pack(step, budget=1000, workers=2)]
     assert sizes == [[40], [40]]
+
+
+def test_a_prefix_is_computed_once_however_small_the_budget():
+    rows = [np.append(np.zeros(100), np.full(11, n + 1)).astype(np.int32) for n in range(8)]
+    step = [Example(row, np.arange(111) > 100) for row in rows]
+    for budget, sizes in [(1, [100, *[10] * 8]), (150, [100, 40, 40]), (180, [180])]:
+        [share] = pack(step, budget=budget, stems=True)
+        assert [batch.tokens.size for batch in share] == sizes
+
+
+def test_workers_share_by_cost_and_not_by_count():
+    def tokens_of_each(lengths, trained_from, costs):
+        step = [
+            Example(np.full(length + 1, n, np.int32), np.arange(length + 1) >= first)
+            for n, (length, first) in enumerate(zip(lengths, trained_from, strict=True))
+        ]
+        shares = pack(step, budget=1000, workers=2, costs=costs)
+        return sorted(sum(batch.tokens.size for batch in share) for share in shares)
+
+    assert tokens_of_each([10, 40, 10, 10, 10], [1] * 5, None) == [40, 40]
+    assert tokens_of_each([10] * 6, [1, *[10] * 5], Costs(logits=10)) == [10, 50]
+    assert tokens_of_each([40, *[10] * 6], [1] * 7, Costs(key=0.1)) == [40, 60]

@@ -8,90 +8,29 @@ import pytest
 import torch
 
 from millpond_platform.runs.architecture import read_shape
-from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS, FastPath
-from millpond_platform.runs.packing import Example, pack
-from millpond_train.step import attention
-from millpond_train.step.batch import Branch, to_device
-from millpond_train.step.lora import FusedLinear, add_adapter
-from millpond_train.step.model import StepModel, load_base
+from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS, FastPath, usable
+from millpond_platform.runs.packing import Example, Segment, pack
+from millpond_train.step import attention, path_attention
+from millpond_train.step.batch import forest_of, to_device
+from millpond_train.step.lora import add_adapter
+from millpond_train.step.model import StepModel
 from millpond_train.step.probe import drop_wrong_paths
 from support.models import build_model
 from support.oracle import mean_loss
+from support.steps import (
+    COMMON_PATHS,
+    LLAMA_PATHS,
+    assert_same,
+    examples_under_one_prefix,
+    fast,
+    forking_examples,
+    plain,
+)
 
 FOREST_ARCHITECTURES = [
     *("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gemma4_text", "gpt2"),
     *("phi3", "granite", "cohere"),
 ]
-DEVICES = [torch.device(name) for name in ["cpu", "cuda"][: 1 + torch.cuda.is_available()]]
-
-
-@pytest.fixture(params=DEVICES, ids=str)
-def device(request):
-    return request.param
-
-
-@pytest.fixture
-def load(tmp_path, device):
-    def load(architecture, dropout=0.0, dtype=torch.float32, targets=("all-linear",)):
-        build_model(architecture).save_pretrained(tmp_path)
-        names = read_shape(architecture, tmp_path).resolve_targets(targets)
-        base, _ = load_base(tmp_path, dtype)
-        adapted = add_adapter(base, rank=4, alpha=6, dropout=dropout, targets=names, seed=1)
-        for name, weight in adapted.named_parameters():
-            if "lora_B" in name or name.endswith("bias"):  # both start at zero, which hides faults
-                torch.nn.init.normal_(weight, std=0.1)
-        return adapted.to(device).eval()
-
-    return load
-
-
-def forking_examples():
-    """They fork at several depths; one repeats, one is another's start, one shares nothing."""
-    random = np.random.default_rng(0)
-
-    def more(start, count):
-        return np.concatenate([start, random.integers(500, size=count)]).astype(np.int32)
-
-    trunk = more([], 12)
-    bough = more(trunk, 9)
-    twig = more(bough, 6)
-    rows = [twig, twig, bough, more(bough, 4), more(trunk, 3), more(trunk[:2], 20), more([], 7)]
-    examples = []
-    for tokens in rows:
-        trained = random.random(len(tokens)) < 0.6
-        trained[0], trained[-1] = False, True
-        examples.append(Example(tokens, trained))
-    return examples
-
-
-def gradients(model):
-    found = {name: p.grad.float() for name, p in model.named_parameters() if p.requires_grad}
-    model.zero_grad()
-    return found
-
-
-def plain(adapted, examples):
-    assert not any(isinstance(layer, FusedLinear) for layer in adapted.modules())
-    loss = mean_loss(adapted, examples)
-    loss.backward()
-    return loss.item(), gradients(adapted)
-
-
-def fast(model, examples, device, budget=4096):
-    trained = sum(int(example.trained.sum()) for example in examples)
-    [batches] = pack(examples, budget=budget, forest=FastPath.FOREST in model.fast_paths)
-    total = 0.0
-    for batch in batches:
-        loss = model(to_device(batch, device)).total / trained
-        loss.backward()
-        total += loss.item()
-    return total, gradients(model.adapted)
-
-
-def assert_same(actual, expected):
-    assert actual[0] == pytest.approx(expected[0], rel=1e-5)
-    assert all(gradient.abs().max() > 0 for gradient in expected[1].values())
-    torch.testing.assert_close(actual[1], expected[1], rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("architecture", FOREST_ARCHITECTURES)
@@ -99,22 +38,87 @@ def test_the_forest_gives_the_plain_loss_and_gradients(
     architecture, load, device, tmp_path, monkeypatch
 ):
     # Small enough that these short examples span several blocks and chunks.
-    monkeypatch.setattr(attention, "_CPU_BLOCK", 4)
-    monkeypatch.setattr(attention, "_GPU_BLOCK", 4)
-    monkeypatch.setattr(attention, "_KEPT_UP_TO", 8)
+    monkeypatch.setitem(path_attention.BLOCK_QUERIES, device.type, 4)
+    monkeypatch.setattr(path_attention, "KEPT_ATTENTION_KEYS", 8)
     monkeypatch.setitem(LOGIT_CHUNK_ROWS, device.type, 9)
     adapted, examples = load(architecture), forking_examples()
-    expected = plain(adapted, examples)
+    expected, under_a_stem = plain(adapted, examples), plain(adapted, examples_under_one_prefix())
 
-    model = StepModel(adapted, list(FastPath))
-    assert read_shape(architecture, tmp_path).forest_obstacle is None
+    shape = read_shape(architecture, tmp_path)
+    assert shape.forest_obstacle is None
+    assert shape.has_llama_blocks == (architecture in FOREST_ARCHITECTURES[:4])
+    model = StepModel(adapted, LLAMA_PATHS if shape.has_llama_blocks else COMMON_PATHS)
     assert drop_wrong_paths(model, model, device) == {}
-    assert any(isinstance(layer, FusedLinear) for layer in model.modules())
     for budget in (4096, 40, 1):
         assert_same(fast(model, examples, device, budget), expected)
+    assert_same(fast(model, examples_under_one_prefix(), device, 24), under_a_stem)
 
 
-@pytest.mark.parametrize("paths", [[], *([path] for path in FastPath)], ids=str)
+@pytest.mark.parametrize("missing", sorted(LLAMA_PATHS))
+def test_the_other_paths_are_right_without_each(missing, load, device):
+    adapted, examples = load("qwen3"), examples_under_one_prefix()
+    expected = plain(adapted, examples)
+    assert_same(fast(StepModel(adapted, LLAMA_PATHS - {missing}), examples, device, 24), expected)
+
+
+@pytest.mark.parametrize(
+    "targets", [["q_proj", "v_proj"], ["down_proj"], ["o_proj", "up_proj"]], ids=str
+)
+def test_a_fused_block_with_only_some_layers_adapted(targets, load, device):
+    adapted = load("llama", targets=targets, attention_bias=True, mlp_bias=True)
+    examples = examples_under_one_prefix()
+    expected = plain(adapted, examples)
+    assert_same(fast(StepModel(adapted, LLAMA_PATHS), examples, device, 24), expected)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_stem_that_trains_nothing_still_gets_its_gradients(checkpointing, load, device):
+    examples = [
+        Example(one.tokens, one.trained & (np.arange(len(one.tokens)) > 12))
+        for one in examples_under_one_prefix()
+    ]
+    [[stem, *followers]] = pack(examples, budget=24, stems=True)
+    assert (stem.is_stem, len(stem.targets)) == (True, 0)
+    assert len(followers) > 1
+    adapted = load("llama")
+    expected = plain(adapted, examples)
+    model = StepModel(adapted, LLAMA_PATHS)
+    if checkpointing:
+        model.checkpoint_activations()
+    assert_same(fast(model, examples, device, 24), expected)
+
+
+def test_a_hook_on_a_weight_sees_its_gradient(load, device):
+    model = StepModel(load("llama"), LLAMA_PATHS)
+    for weight in model.adapter_parameters().values():
+        weight.register_hook(torch.zeros_like)
+    _, found = fast(model, forking_examples(), device)
+    assert not any(gradient.any() for gradient in found.values())
+
+
+def test_a_fused_block_keeps_less_for_the_backward_pass(load, device, monkeypatch):
+    monkeypatch.setattr(path_attention, "KEPT_ATTENTION_KEYS", 0)
+    model = StepModel(load("llama"), COMMON_PATHS)
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+
+    def kept_bytes():
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+            fast(model, forking_examples(), device)
+        sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in kept}
+        return sum(size for address, size in sizes.items() if address not in weights)
+
+    before = kept_bytes()
+    model.use(LLAMA_PATHS)
+    assert kept_bytes() < 0.7 * before
+
+
+def test_the_probe_catches_a_block_that_is_not_llamas(load, device):
+    model = StepModel(load("granite", residual_multiplier=0.5), LLAMA_PATHS)
+    assert list(drop_wrong_paths(model, model, device)) == [FastPath.FUSED_BLOCK]
+
+
+@pytest.mark.parametrize("paths", [[], *([path] for path in FastPath if usable([path]))], ids=str)
 def test_each_fast_path_is_right_alone(paths, load, device):
     adapted, examples = load("gemma2"), forking_examples()
     expected = plain(adapted, examples)
@@ -126,7 +130,8 @@ def test_the_route_through_attention_kernels(architecture, load, device, monkeyp
     monkeypatch.setattr(attention, "has_flash_kernel", lambda query: True)
     adapted, examples = load(architecture), forking_examples()
     expected = plain(adapted, examples)
-    assert_same(fast(StepModel(adapted, list(FastPath)), examples, device), expected)
+    for budget in (4096, 8):
+        assert_same(fast(StepModel(adapted, COMMON_PATHS), examples, device, budget), expected)
 
 
 @pytest.mark.parametrize("architecture", ["lfm2", "qwen3_5_text", "bloom"])
@@ -137,8 +142,8 @@ def test_an_architecture_that_cannot_follow_a_forest_falls_back(
     expected = plain(adapted, examples)
     assert read_shape(architecture, tmp_path).forest_obstacle
 
-    model = StepModel(adapted, list(FastPath))
-    assert list(drop_wrong_paths(model, model, device)) == [FastPath.FOREST]
+    model = StepModel(adapted, COMMON_PATHS)
+    assert list(drop_wrong_paths(model, model, device)) == [FastPath.FOREST, FastPath.SHARED_STEM]
     assert_same(fast(model, examples, device), expected)
 
 
@@ -147,7 +152,7 @@ def test_the_probe_catches_attention_that_the_config_does_not_give_away(load, de
     expected = plain(adapted, examples)
     assert read_shape("gpt_oss", tmp_path).forest_obstacle is None
 
-    model = StepModel(adapted, list(FastPath))
+    model = StepModel(adapted, COMMON_PATHS)
     assert FastPath.FOREST in drop_wrong_paths(model, model, device)
     assert_same(fast(model, examples, device), expected)
 
@@ -155,7 +160,7 @@ def test_the_probe_catches_attention_that_the_config_does_not_give_away(load, de
 def test_attention_sinks_are_not_taken_for_rounding_in_bf16(device):
     base = build_model("gpt_oss", initializer_range=0.02).to(device, torch.bfloat16)
     adapted = add_adapter(base, rank=4, alpha=8, dropout=0, targets=["q_proj"], seed=1)
-    model = StepModel(adapted, list(FastPath))
+    model = StepModel(adapted, COMMON_PATHS)
     assert "s_aux" in drop_wrong_paths(model, model, device)[FastPath.FOREST]
 
 
@@ -164,8 +169,8 @@ def test_large_scores_lose_nothing_in_bf16(device, monkeypatch):
     torch.manual_seed(0)
     query, key, value = torch.randn(3, 1, 2, 64, 16, device=device).bfloat16()
     query, key = query + 2, key + 20  # as a large bias would make them
-    branches = (Branch(0, 64, torch.arange(64, device=device)),)
-    found, _ = attention._attend(None, query, key, value, None, branches=branches)
+    forest = forest_of((Segment(0, 64, np.arange(64)),), device)
+    found, _ = attention.attend(None, query, key, value, None, forest=forest)
     exact = torch.nn.functional.scaled_dot_product_attention(
         query.float(), key.float(), value.float(), is_causal=True
     ).transpose(1, 2)
@@ -181,7 +186,7 @@ def test_checkpointing_frees_keys_on_the_route_through_kernels(load, device, mon
 
     monkeypatch.setattr(attention, "has_flash_kernel", lambda query: True)
     monkeypatch.setattr(attention, "_attend_by_kernel", watched)
-    model = StepModel(load("llama"), list(FastPath))
+    model = StepModel(load("llama"), LLAMA_PATHS)
     model.checkpoint_activations()
     [[batch]] = pack(forking_examples(), budget=4096)
     loss = model(to_device(batch, device)).total
@@ -205,18 +210,18 @@ def test_the_default_targets_are_those_that_peft_can_adapt(architecture, load, d
 
 
 def test_the_probe_catches_an_unknown_rule_for_logits(load, device):
-    model = StepModel(load("llama"), list(FastPath))
+    model = StepModel(load("llama"), LLAMA_PATHS)
 
     def halve(module, inputs, output):
         output.logits = output.logits / 2
 
     model.base.register_forward_hook(halve)
     assert list(drop_wrong_paths(model, model, device)) == [FastPath.CHUNKED_LOSS]
-    assert model.fast_paths == {FastPath.FOREST, FastPath.FUSED_LORA}
+    assert model.fast_paths == LLAMA_PATHS - {FastPath.CHUNKED_LOSS}
 
 
 def test_activation_checkpointing_keeps_less_and_changes_nothing(load, device):
-    model, examples = StepModel(load("llama", dropout=0.3), list(FastPath)), forking_examples()
+    model, examples = StepModel(load("llama", dropout=0.3), LLAMA_PATHS), forking_examples()
 
     def measure():
         kept = []
@@ -243,6 +248,17 @@ def test_fused_dropout_equals_pefts_own(load, device):
     assert results[2][0] != pytest.approx(results[0][0], rel=1e-4)
 
 
+def test_dropout_in_a_fused_block_equals_pefts_own(load, device):
+    model, examples = StepModel(load("llama", dropout=0.3), []), forking_examples()
+    results = []
+    # With every row of logits, the last block leaves out no token and so draws the same masks.
+    for paths in ([FastPath.FOREST], LLAMA_PATHS - {FastPath.CHUNKED_LOSS}):
+        model.use(paths)
+        torch.manual_seed(5)
+        results.append(fast(model, examples, device))
+    assert_same(*results)
+
+
 def test_bf16_is_as_close_to_fp32_as_the_plain_model_is(load, device):
     examples = forking_examples()
     adapted = load("llama")
@@ -254,7 +270,7 @@ def test_bf16_is_as_close_to_fp32_as_the_plain_model_is(load, device):
         return torch.cat([(found[name] - exact[name]).flatten() for name in exact]).norm()
 
     loss, rounded = plain(adapted, examples)
-    model = StepModel(adapted, list(FastPath))
+    model = StepModel(adapted, LLAMA_PATHS)
     assert drop_wrong_paths(model, model, device) == {}
     fast_loss, fast_gradients = fast(model, examples, device)
     assert fast_loss == pytest.approx(loss, rel=5e-3)
@@ -263,7 +279,7 @@ def test_bf16_is_as_close_to_fp32_as_the_plain_model_is(load, device):
 
 @pytest.mark.parametrize("shared", [0, 4])
 def test_packed_examples_do_not_see_each_other(shared, load, device):
-    model = StepModel(load("llama"), list(FastPath))
+    model = StepModel(load("llama"), LLAMA_PATHS)
     second = np.arange(200, 212, dtype=np.int32)
 
     def losses_of_second(*firsts):

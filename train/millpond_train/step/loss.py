@@ -1,7 +1,7 @@
 """Cross-entropy on the trained positions, a chunk of logits at a time."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +9,6 @@ from transformers import PreTrainedConfig
 
 from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS
 from millpond_train.step.batch import Targets
-
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 class Loss(NamedTuple):
@@ -40,15 +38,17 @@ def plain_loss(logits: Tensor, targets: Targets) -> Loss:
 
 
 class ChunkedHead(nn.Linear):
-    """An output head that can also give the loss. ZeRO 3 gathers a weight only for its module."""
+    """An output head that can also give the loss. ZeRO 3 gathers a weight only for its module.
+
+    With `targets`, the input has a row for each of their places.
+    """
 
     def forward(
         self, input: Tensor, targets: Targets | None = None, rule: LogitRule | None = None
     ) -> Any:
         if targets is None:
             return super().forward(input)
-        hidden = input.flatten(0, 1).index_select(0, targets.places)
-        return _ChunkedLoss.apply(hidden, self.weight, self.bias, targets, rule)
+        return _ChunkedLoss.apply(input, self.weight, self.bias, targets, rule)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -67,44 +67,42 @@ class _ChunkedLoss(torch.autograd.Function):
         size = -(-len(hidden) // chunks)
         hidden_grad = torch.empty_like(hidden)
         losses = hidden.new_empty(len(targets.ids), dtype=torch.float32)
+        # Always the same size: buffers this large, if they varied, would leave holes in the heap.
+        buffer = hidden.new_empty(LOGIT_CHUNK_ROWS[hidden.device.type], len(weight))
+        wide = (
+            buffer
+            if buffer.dtype == torch.float32
+            else torch.empty_like(buffer, dtype=torch.float32)
+        )
         for start in range(0, len(hidden), size):
             end = min(start + size, len(hidden))
             pairs = slice(targets.starts[start], targets.starts[end])
             wanted = (targets.rows[pairs] - start, targets.ids[pairs])
 
-            product = _head_product(hidden[start:end], weight, bias)
-            logits = product.float()
+            product = torch.mm(hidden[start:end], weight.T, out=buffer[: end - start])
+            logits = product if wide is buffer else wide[: end - start].copy_(product)
+            if bias is not None:
+                logits += bias
             cap_slope = _apply_rule(logits, rule)
-            logits -= logits.amax(1, keepdim=True)
-            wanted_logits = logits[wanted]
-            sums = logits.exp_().sum(1)
-            losses[pairs] = sums.log()[wanted[0]] - wanted_logits
+            log_chances = torch.log_softmax(logits, 1, out=logits)
+            losses[pairs] = -log_chances[wanted]
 
             if ctx.needs_input_grad[0]:
-                grad = logits.mul_((targets.counts[start:end] / sums)[:, None])
-                grad.index_put_(wanted, grad.new_full((), -1), accumulate=True)
+                grad = log_chances.exp_()  # for the mean of each place's targets
+                grad[wanted] -= targets.shares[pairs]
                 if cap_slope is not None:
                     grad *= cap_slope
                 torch.mm(product.copy_(grad), weight, out=hidden_grad[start:end])
-        ctx.save_for_backward(hidden_grad)
+        ctx.save_for_backward(hidden_grad, targets.counts)
         ctx.scale = rule.scale
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
 
     @staticmethod
     def backward(ctx: Any, total_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden_grad,) = ctx.saved_tensors
-        scaled = hidden_grad.float() * (total_grad * ctx.scale)
+        hidden_grad, counts = ctx.saved_tensors
+        scaled = hidden_grad.float() * (counts * (total_grad * ctx.scale))[:, None]
         return scaled.to(hidden_grad.dtype), None, None, None, None
-
-
-def _head_product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if hidden.is_cpu and hidden.dtype == torch.float32 and _HAS_ONEDNN:
-        # MKL, the default, runs a product this wide at little over half of oneDNN's speed.
-        return cast(
-            Tensor, torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
-        )
-    return nn.functional.linear(hidden, weight, bias)
 
 
 def _apply_rule(logits: Tensor, rule: LogitRule) -> Tensor | None:

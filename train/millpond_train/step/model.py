@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -14,15 +15,20 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from millpond_platform.runs.fast_paths import FastPath
+from millpond_platform.runs.fast_paths import FastPath, usable
+from millpond_train.step import kernels, nf4
 from millpond_train.step.attention import FOREST_ATTENTION
 from millpond_train.step.batch import Batch
+from millpond_train.step.block import BlockPass, fused_block
+from millpond_train.step.gpu_attention import ForestKernel
 from millpond_train.step.lora import ADAPTER, set_fused
 from millpond_train.step.loss import ChunkedHead, LogitRule, Loss, plain_loss
 
 
-def load_base(folder: Path, dtype: torch.dtype) -> tuple[PreTrainedModel, list[str]]:
-    """The model, and the weights that its files lack."""
+def load_base(
+    folder: Path, dtype: torch.dtype, *, nf4_on: torch.device | None = None
+) -> tuple[PreTrainedModel, list[str]]:
+    """The model, and the weights that its files lack. A 4-bit one is made on its device."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     # transformers' default attention kernel silently leaves the soft cap out.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
@@ -33,8 +39,10 @@ def load_base(folder: Path, dtype: torch.dtype) -> tuple[PreTrainedModel, list[s
         use_safetensors=True,
         trust_remote_code=False,
         output_loading_info=True,
+        **(nf4.loading_options(dtype, nf4_on) if nf4_on else {}),
     )
     model, loading = loaded
+    nf4.keep_trainable(model)
     return model, sorted(loading["missing_keys"])
 
 
@@ -47,6 +55,8 @@ class StepModel(nn.Module):
         head = self.base.get_output_embeddings()
         if type(head) is nn.Linear:
             head.__class__ = ChunkedHead
+        self.blocks = [one for one in self.modules() if isinstance(one, GradientCheckpointingLayer)]
+        self._checkpoints_activations = False
         self.use(fast_paths)
         self.train()
 
@@ -55,12 +65,18 @@ class StepModel(nn.Module):
         return self.adapted.get_base_model()
 
     def use(self, fast_paths: Collection[FastPath]) -> None:
-        self.fast_paths = frozenset(fast_paths)
+        self.fast_paths = frozenset(usable(fast_paths))
         set_fused(self.adapted, FastPath.FUSED_LORA in fast_paths)
         # cuDNN's attention builds a plan for each new length, and nearly every length is new.
         torch.backends.cuda.enable_cudnn_sdp(not fast_paths)
         forest = FastPath.FOREST in fast_paths
         self.base.set_attn_implementation(FOREST_ATTENTION if forest else self._plain_attention)
+        for block in self.blocks:
+            vars(block).pop("forward", None)
+            if FastPath.FUSED_BLOCK in self.fast_paths:
+                block.forward = partial(fused_block, block)
+            if self._checkpoints_activations:
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
     @contextmanager
     def using(self, fast_paths: Collection[FastPath]) -> Iterator[None]:
@@ -82,9 +98,8 @@ class StepModel(nn.Module):
 
     def checkpoint_activations(self) -> None:
         """Keeps only each block's input, and computes the block again for the backward pass."""
-        for layer in self.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        self._checkpoints_activations = True
+        self.use(self.fast_paths)
 
     def adapter_parameters(self) -> dict[str, nn.Parameter]:
         """By the names that they have in a PEFT adapter file."""
@@ -95,18 +110,33 @@ class StepModel(nn.Module):
         }
 
     def forward(self, batch: Batch) -> Loss:
-        inputs: dict[str, Any] = {"input_ids": batch.tokens, "use_cache": False}
-        if batch.branches is not None:
-            inputs |= {
-                "position_ids": batch.depths,
-                "branches": batch.branches,
-                # Without a mask, transformers takes each jump in depth for a new sequence.
-                "attention_mask": torch.ones_like(batch.tokens),
-            }
+        inputs, targets = self._inputs(batch), batch.targets
         if FastPath.CHUNKED_LOSS not in self.fast_paths:
-            return plain_loss(self.base(**inputs).logits, batch.targets)
+            return plain_loss(self.base(**inputs).logits, targets)
         # Not `base_model`, which for some architectures is the whole model again.
         parts = (part for part in self.base.children() if isinstance(part, PreTrainedModel))
         body = next(parts, self.base.base_model)
-        hidden = body(**inputs).last_hidden_state
-        return Loss(*self.base.get_output_embeddings()(hidden, batch.targets, self._logit_rule))
+        hidden = body(**inputs).last_hidden_state.flatten(0, 1)
+        if FastPath.FUSED_BLOCK not in self.fast_paths:
+            hidden = hidden.index_select(0, targets.places)
+        return Loss(*self.base.get_output_embeddings()(hidden, targets, self._logit_rule))
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        inputs: dict[str, Any] = {"input_ids": batch.tokens, "use_cache": False}
+        paths, forest = self.fast_paths, batch.forest
+        if forest is None:
+            return inputs
+        if FastPath.KERNEL_ATTENTION in paths:
+            forest = replace(forest, kernel=ForestKernel(forest))
+        if FastPath.FUSED_BLOCK in paths:
+            inputs["block_pass"] = BlockPass(
+                kernels=kernels.compiled() if FastPath.COMPILED_BLOCK in paths else kernels.EAGER,
+                last_block=self.blocks[-1],
+                wanted_places=batch.targets.places if FastPath.CHUNKED_LOSS in paths else None,
+            )
+        return inputs | {
+            "position_ids": forest.depths,
+            "forest": forest,
+            # Without a mask, transformers takes each jump in depth for a new sequence.
+            "attention_mask": torch.ones_like(batch.tokens),
+        }

@@ -1,0 +1,151 @@
+"""The GPU's paths. On a CPU they are traced as they would be there, but not built."""
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.attention import flex_attention as flex
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from millpond_platform.runs.fast_paths import GPU_PATHS, FastPath
+from millpond_platform.runs.packing import Example, pack
+from millpond_train.step import gpu_attention, kernels
+from millpond_train.step.batch import to_device
+from millpond_train.step.model import StepModel
+from millpond_train.step.passes import add_gradients
+from millpond_train.step.probe import drop_wrong_paths
+from support.steps import LLAMA_PATHS, assert_same, fast, forking_examples, plain
+
+CPU = torch.device("cpu")
+
+
+def attention_by_blocks(query, key, value, *, block_mask, scale, enable_gqa):
+    """What the kernel is to compute. FlexAttention itself has no backward pass on a CPU."""
+    places = torch.arange(query.shape[2])
+
+    def tokens(counts, indices):
+        listed = torch.arange(indices.shape[-1]) < counts[0, 0, :, None]
+        blocks = torch.zeros_like(listed).scatter(1, indices[0, 0].long(), listed)
+        return blocks[places // 128][:, places // 128]
+
+    partial = tokens(block_mask.kv_num_blocks, block_mask.kv_indices)
+    full = tokens(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
+    visible = full | (partial & block_mask.mask_mod(0, 0, places[:, None], places))
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, visible, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+@pytest.fixture(autouse=True)
+def builds(device, monkeypatch):
+    counter = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
+    if device == CPU:
+        monkeypatch.setattr(gpu_attention, "_flex", lambda: attention_by_blocks)
+    monkeypatch.setattr(
+        kernels,
+        "_build",
+        lambda kernel: torch.compile(kernel, backend=counter, dynamic=False, fullgraph=True),
+    )
+    monkeypatch.setattr(gpu_attention, "_checked", set())
+    yield counter
+    kernels.compiled.cache_clear()
+    torch._dynamo.reset()
+
+
+def long_examples(shared, lengths):
+    random = np.random.default_rng(0)
+    rows = [np.append(np.arange(shared), random.integers(500, size=size)) for size in lengths]
+    return [Example(row.astype(np.int32), np.arange(len(row)) > shared) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("shared", "lengths", "budget"),
+    [(300, [40, 270, 300, 500], 4096), (300, [40, 270, 300, 500], 900), (0, [1010, 1100], 4096)],
+    ids=["forest", "stem", "nothing shared"],
+)
+def test_kernel_attention_gives_the_plain_loss_and_gradients(shared, lengths, budget, load, device):
+    adapted, examples = load("llama", head_dim=16), long_examples(shared, lengths)
+    expected = plain(adapted, examples)
+    model = StepModel(adapted, {*LLAMA_PATHS, FastPath.KERNEL_ATTENTION})
+    assert drop_wrong_paths(model, model, device) == {}
+    assert_same(fast(model, examples, device, budget), expected)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_block_mask_is_the_one_that_torch_would_make():
+    [[batch]] = pack(long_examples(300, [40, 270, 300, 500]), budget=4096)
+    ours = gpu_attention.ForestKernel(to_device(batch, CPU).forest).block_mask
+    theirs = flex.create_block_mask(ours.mask_mod, None, None, *ours.seq_lengths, device="cpu")
+    assert ours.full_kv_num_blocks.sum() > 0
+    for kind in ("kv", "full_kv", "q", "full_q"):
+        for name in (f"{kind}_num_blocks", f"{kind}_indices"):
+            torch.testing.assert_close(getattr(ours, name), getattr(theirs, name))
+    inputs = torch.randn(3, 1, 2, ours.seq_lengths[0], 16)
+    options = {"block_mask": ours, "scale": 0.3, "enable_gqa": True}
+    torch.testing.assert_close(
+        flex.flex_attention(*inputs, **options), attention_by_blocks(*inputs, **options)
+    )
+
+
+def test_flex_attention_sees_few_lengths():
+    padded = {keys: gpu_attention.padded_length(keys) for keys in range(1, 65_537)}
+    assert len({*padded.values()}) == 13
+    assert all(keys <= length <= max(1024, 1.5 * keys) for keys, length in padded.items())
+
+
+def test_a_compiled_block_is_right_and_is_built_only_by_the_probe(load, device, builds):
+    adapted, examples = load("qwen3"), forking_examples()
+    expected = plain(adapted, examples)
+    model = StepModel(adapted, {*LLAMA_PATHS, FastPath.COMPILED_BLOCK})
+    assert drop_wrong_paths(model, model, device) == {}
+    built = builds.frame_count
+    assert built >= len(kernels.EAGER)
+    for budget in (4096, 40, 1):
+        assert_same(fast(model, examples, device, budget), expected)
+    assert builds.frame_count == built
+
+
+def test_paths_that_fail_to_build_are_dropped_with_the_reason(load, device, monkeypatch):
+    def fail(*_, **__):
+        raise ImportError("no Triton\nand a long trace")
+
+    monkeypatch.setattr(kernels, "_build", lambda kernel: fail)
+    monkeypatch.setattr(gpu_attention, "_flex", fail)
+    adapted, examples = load("llama"), forking_examples()
+    expected = plain(adapted, examples)
+    model = StepModel(adapted, list(FastPath))
+    reasons = drop_wrong_paths(model, model, device)
+    assert reasons == dict.fromkeys(GPU_PATHS, "it cannot run here (ImportError: no Triton)")
+    assert_same(fast(model, examples, device), expected)
+
+
+def test_paths_whose_gradients_alone_are_wrong_are_dropped(load, device, monkeypatch):
+    def without_key_gradients(query, key, value, **options):
+        return attention_by_blocks(query, key.detach() + 0 * key, value, **options)
+
+    def build(kernel):
+        return (lambda *given: 2 * kernel(*given)) if kernel is kernels._norm_backward else kernel
+
+    monkeypatch.setattr(kernels, "_build", build)
+    monkeypatch.setattr(gpu_attention, "_flex", lambda: without_key_gradients)
+    model = StepModel(load("llama").cpu(), list(FastPath))
+    reasons = drop_wrong_paths(model, model, CPU)
+    assert reasons.keys() == GPU_PATHS
+    assert "FlexAttention is off by" in reasons[FastPath.KERNEL_ATTENTION]
+    assert "norm_backward is off by" in reasons[FastPath.COMPILED_BLOCK]
+
+
+def test_a_step_never_reads_a_value_back(load, device):
+    class Reads(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+            by_place = operation is torch.ops.aten.index.Tensor and args[1][0].dtype != torch.bool
+            assert by_place or not waits & {*operation.tags}, operation
+            return operation(*args, **kwargs or {})
+
+    model = StepModel(load("llama"), LLAMA_PATHS)
+    [batches] = pack(long_examples(30, [4, 9, 20]), budget=50, stems=True)
+    with Reads():
+        total = add_gradients(batches, device, model, torch.Tensor.backward, 1)
+        with pytest.raises(AssertionError, match="_local_scalar_dense"):
+            total.item()

@@ -1,0 +1,166 @@
+"""One kernel for a whole forest: FlexAttention, or a flash kernel where nothing is shared.
+
+Both see only a few padded lengths, since each new length costs a build.
+"""
+
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from millpond_platform.runs.packing import Example, Indices, pack
+from millpond_train.step.batch import Forest, send, to_device
+from millpond_train.step.path_attention import PathAttention, Scoring
+from millpond_train.step.self_check import noise, require_close
+
+_BLOCK = 128
+_SHORTEST_FLEX = 1024
+# Two lengths an octave, with gradients and without, for each kind of layer.
+_MOST_FLEX_BUILDS = 128
+# Shorter examples are too many to give a launch each.
+_SHORTEST_FLASH = 1000
+_FLASH_MULTIPLE = 256
+# cuDNN's is the fastest on recent GPUs. torch passes over it when asked to be deterministic.
+_FLASH_KERNELS = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+_checked: set[tuple[Any, ...]] = set()
+
+
+class ForestKernel:
+    """Made once for a micro-batch, and called by each layer."""
+
+    def __init__(self, forest: Forest) -> None:
+        self._segments, self._device = forest.segments, forest.depths.device
+        self._borrowed = forest.branches[0].depth
+        self._keys = self._borrowed + forest.segments[-1].end
+        self._shares_nothing = all(
+            branch.depth == 0 and len(branch.path) >= _SHORTEST_FLASH for branch in forest.branches
+        )
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Checks both kernels when it first meets these heads, which is in the start-up probe."""
+        kind = (scale, query.dtype, *((one.shape[1], one.shape[3]) for one in (query, key, value)))
+        if kind not in _checked:
+            _check(query, key, value, scale)
+            _checked.add(kind)
+        return self.unchecked(query, key, value, scale)
+
+    def unchecked(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Takes (1, heads, tokens, width), and gives (1, tokens, heads, width)."""
+        if self._shares_nothing:
+            sizes = [part.end - part.start for part in self._segments]
+            examples = zip(*(one.split(sizes, 2) for one in (query, key, value)), strict=True)
+            return torch.cat([_flash(*example, scale) for example in examples], 1)
+        length = padded_length(self._keys)
+        # A stem's keys get queries of zero, so that one length describes the kernel.
+        query = _padded(query, self._borrowed, length)
+        key, value = _padded(key, 0, length), _padded(value, 0, length)
+        with torch._dynamo.config.patch(recompile_limit=_MOST_FLEX_BUILDS):
+            output = _flex()(
+                query, key, value, block_mask=self.block_mask, scale=scale, enable_gqa=True
+            )
+        return output.transpose(1, 2)[:, self._borrowed : self._keys]
+
+    @cached_property
+    def block_mask(self) -> BlockMask:
+        """Worked out by blocks on the host: `create_block_mask` would try every pair of tokens."""
+        ends = self._subtree_ends()
+        by_block = ends.reshape(-1, _BLOCK)
+        starts = np.arange(0, len(ends), _BLOCK)[:, None]
+        is_earlier = (starts > starts.T) & (starts + _BLOCK > self._borrowed)
+        full = is_earlier & (by_block.min(1) >= starts + _BLOCK)
+        partial = (starts == starts.T) | (is_earlier & (by_block.max(1) > starts) & ~full)
+        lists = {}
+        kinds = {"kv": partial, "full_kv": full, "q": partial.T, "full_q": full.T}
+        for name, blocks in kinds.items():
+            lists[f"{name}_num_blocks"] = self._send(blocks.sum(1)[None, None])
+            lists[f"{name}_indices"] = self._send(np.argsort(~blocks, kind="stable")[None, None])
+        subtree_ends = self._send(ends)
+
+        def visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query) & (query < subtree_ends[key])
+
+        lengths = (len(ends), len(ends))
+        return BlockMask(lengths, **lists, BLOCK_SIZE=(_BLOCK, _BLOCK), mask_mod=visible)  # type: ignore[arg-type]
+
+    def _subtree_ends(self) -> Indices:
+        """A key is seen from its own place up to this one. Padding sees only itself."""
+        ends = np.arange(padded_length(self._keys)) + 1
+        for part in self._segments:
+            ends[part.path] = self._borrowed + part.end
+        return ends
+
+    def _send(self, array: NDArray[Any]) -> Tensor:
+        return send(np.ascontiguousarray(array, np.int32), self._device)
+
+
+def padded_length(keys: int) -> int:
+    """A power of two, or half as much again."""
+    power = max(_SHORTEST_FLEX, 1 << (keys - 1).bit_length())
+    return power * 3 // 4 if _SHORTEST_FLEX < keys <= power * 3 // 4 else power
+
+
+@cache
+def _flex() -> Callable[..., Tensor]:
+    # Static, so that a length's kernel does not depend on what ran before it, as after a resume.
+    built: Callable[..., Any] = torch.compile(
+        flex_attention, dynamic=False, fullgraph=True, options={"deterministic": True}
+    )
+    return built
+
+
+def _flash(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    tokens = query.shape[2]
+    length = tokens + -tokens % _FLASH_MULTIPLE
+    query, key, value = (_padded(one, 0, length) for one in (query, key, value))
+    with sdpa_kernel(_FLASH_KERNELS, set_priority=True):
+        output = scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=scale, enable_gqa=True
+        )
+    return output.transpose(1, 2)[:, :tokens]
+
+
+def _padded(heads: Tensor, before: int, length: int) -> Tensor:
+    """Laid out token by token, as the projections on either side have it."""
+    after = length - before - heads.shape[2]
+    return pad(heads.transpose(1, 2), (0, 0, 0, 0, before, after)).contiguous().transpose(1, 2)
+
+
+@torch.enable_grad()
+def _check(query: Tensor, key: Tensor, value: Tensor, scale: float) -> None:
+    """Outputs and gradients against plain products, on forests with every kind of block."""
+    trunk = np.zeros(300, np.int32)
+    forking = [np.append(trunk, np.full(size, size, np.int32)) for size in (20, 150, 330, 400)]
+    unshared = [np.full(_SHORTEST_FLASH + 2, token, np.int32) for token in (1, 2)]
+    for name, rows, budget in (("FlexAttention", forking, 1000), ("flash", unshared, 4096)):
+        examples = [Example(row, np.arange(len(row)) > 0) for row in rows]
+        [batches] = pack(examples, budget=budget, stems=True)
+        batch = max(batches, key=lambda one: len(one.segments or ()))
+        forest = to_device(batch, query.device).forest
+        assert forest
+        tokens = batch.tokens.size
+        lengths = (tokens, batch.borrowed + tokens, batch.borrowed + tokens)
+        inputs = [
+            noise((1, like.shape[1], length, like.shape[3]), like, seed).requires_grad_()
+            for seed, (like, length) in enumerate(zip((query, key, value), lengths, strict=True))
+        ]
+        found = ForestKernel(forest).unchecked(inputs[0], inputs[1], inputs[2], scale)
+        exact = (one[0].float() for one in inputs)
+        expected = PathAttention.apply(*exact, forest.branches, Scoring(scale, None, None))[None]
+        grad = noise(found.shape, found, len(inputs))
+        require_close(
+            name,
+            [found.detach(), *torch.autograd.grad(found, inputs, grad)],
+            [expected.detach(), *torch.autograd.grad(expected, inputs, grad.float())],
+        )
