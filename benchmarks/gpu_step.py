@@ -3,13 +3,15 @@
     python benchmarks/gpu_step.py           # one GPU with 80 GB
     python benchmarks/gpu_step.py --tiny    # seconds, on a CPU
 
-It needs only torch, transformers and peft. It fails if the two losses differ.
+It needs only torch, transformers and peft. It fails if the losses differ. The peer runs both as it
+is and with its blocks compiled, and the ratio is against the faster.
 """
 
 import argparse
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -19,11 +21,11 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 sys.path[:0] = [str(Path(__file__).parents[1] / part) for part in ("platform", "train")]
 
-from millpond_platform.runs.fast_paths import FastPath
+from millpond_platform.runs.fast_paths import GPU_PATHS, FastPath
 from millpond_platform.runs.packing import Example, pack
-from millpond_train.step.batch import to_device
 from millpond_train.step.lora import add_adapter
 from millpond_train.step.model import StepModel
+from millpond_train.step.passes import add_gradients
 from millpond_train.step.probe import drop_wrong_paths
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -40,7 +42,7 @@ def build(shape: dict[str, int], device: torch.device) -> StepModel:
     with device:
         base = AutoModelForCausalLM.from_config(config, dtype=dtype)
     adapted = add_adapter(base, rank=16, alpha=32, dropout=0, targets=TARGETS, seed=0)
-    return StepModel(adapted, list(FastPath))
+    return StepModel(adapted, {*FastPath} if device.type == "cuda" else {*FastPath} - GPU_PATHS)
 
 
 def make_examples(count: int, length: int, shared: int, vocabulary: int) -> list[Example]:
@@ -57,6 +59,7 @@ def main() -> None:
     parser.add_argument("--shared", type=int, default=0, help="of which all examples share these")
     parser.add_argument("--budget", type=int, help="tokens in a micro-batch (the length)")
     parser.add_argument("--examples", type=int, default=4, help="in a step")
+    parser.add_argument("--without", nargs="+", type=FastPath, default=[], help="fast paths")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if not options.tiny and not torch.cuda.is_available():
@@ -66,6 +69,7 @@ def main() -> None:
     length = options.length or (128 if options.tiny else 4096)
 
     model = build(shape, device)
+    model.use(model.fast_paths - {*options.without})
     for path, reason in drop_wrong_paths(model, model, device).items():
         print(f"The fast path {path} is off: {reason}.")
     fast_paths = model.fast_paths
@@ -75,12 +79,18 @@ def main() -> None:
     # At a rate of zero the update costs the same, and both sides keep the same weights.
     adam = torch.optim.AdamW(parameters, lr=0.0, fused=True)
 
-    def millpond() -> list[torch.Tensor]:
-        forest = FastPath.FOREST in fast_paths
-        [batches] = pack(examples, budget=options.budget or length, forest=forest)
-        return [backward(model(to_device(batch, device)).total / trained) for batch in batches]
+    compiled_block = torch.compile(type(model.blocks[0]).forward)
 
-    def peer() -> list[torch.Tensor]:
+    def millpond() -> list[torch.Tensor]:
+        model.use(fast_paths)
+        forest, stems = FastPath.FOREST in fast_paths, FastPath.SHARED_STEM in fast_paths
+        [batches] = pack(examples, budget=options.budget or length, forest=forest, stems=stems)
+        return [add_gradients(batches, device, model, torch.Tensor.backward, 1 / trained)]
+
+    def peer(compiled: bool) -> list[torch.Tensor]:
+        model.use([])
+        for block in model.blocks if compiled else ():
+            block.forward = partial(compiled_block, block)
         losses = []
         for example in examples:
             ids = torch.tensor(example.tokens[None], dtype=torch.long, device=device)
@@ -102,11 +112,12 @@ def main() -> None:
         values = loss.item(), norm.item()  # waits for the GPU
         return time.perf_counter() - began, *values, on_gpu and torch.cuda.max_memory_allocated()
 
-    sides = {"Millpond": (millpond, fast_paths), "transformers + PEFT": (peer, frozenset())}
+    sides = {"Millpond": millpond, "transformers + PEFT": partial(peer, compiled=False)}
+    if device.type == "cuda":
+        sides["the same, compiled"] = partial(peer, compiled=True)
     rounds: dict[str, list[tuple[float, float, float, int]]] = {name: [] for name in sides}
     for _ in range(options.rounds + 1):
-        for name, (passes, paths) in sides.items():
-            model.use(paths)
+        for name, passes in sides.items():
             rounds[name].append(measure(passes))
 
     print(torch.cuda.get_device_name() if device.type == "cuda" else "CPU", model.base.dtype)
@@ -116,8 +127,8 @@ def main() -> None:
         speeds.append(len(examples) * length / median(seconds for seconds, *_ in timed))
         memory = f"  peak {peak / 1e9:.1f} GB" if peak else ""
         print(f"{name:<20}{speeds[-1]:10,.0f} tokens/s  loss {loss:.5f}  norm {norm:.5f}{memory}")
-    print(f"{speeds[0] / speeds[1]:.2f}x the speed")
-    ours, theirs = (done[-1][1:3] for done in rounds.values())
+    print(f"{speeds[0] / max(speeds[1:]):.2f}x the speed")
+    ours, *theirs = (done[-1][1:3] for done in rounds.values())
     if not np.allclose(ours, theirs, rtol=0.03 if device.type == "cuda" else 1e-4, atol=0):
         sys.exit("The losses or the gradient norms differ.")
 

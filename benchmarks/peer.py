@@ -51,7 +51,10 @@ def train_with_peft(job: Job) -> Steps:
         adam.step()
         schedule.step()
         adam.zero_grad()
-        steps.append({"loss": total.item(), "seconds": time.perf_counter() - began})
+        loss = total.item()
+        steps.append(
+            {"loss": loss, "seconds": time.perf_counter() - began, "ended_at": time.time()}
+        )
     return steps
 
 

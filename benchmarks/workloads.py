@@ -48,12 +48,12 @@ class Workload(NamedTuple):
     rows_a_step: int = 8
     template: str | None = None  # of those that TRL ships; SmolLM2's own drops tools
 
-    def flags(self) -> list[str]:
-        flags = ["--batch-size", str(self.rows_a_step)]
-        if self.template:
-            templates = Path(find_spec("trl").origin).with_name("chat_templates")
-            flags += ["--chat-template", str(templates / self.template)]
-        return flags
+    def template_file(self) -> Path:
+        return Path(find_spec("trl").origin).with_name("chat_templates") / self.template
+
+    def flags(self) -> list[str | Path]:
+        template = ["--chat-template", self.template_file()] if self.template else []
+        return ["--batch-size", str(self.rows_a_step), *template]
 
 
 WORKLOADS = {

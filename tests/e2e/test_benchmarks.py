@@ -27,7 +27,7 @@ def run(*arguments):
 def test_gpu_step_on_a_bare_machine():
     script = BENCHMARKS / "gpu_step.py"
     printed = run(
-        "-c", WITHOUT_THE_SERVICE_LIBRARIES, script, "--tiny", "--shared", 50, "--budget", 512
+        "-c", WITHOUT_THE_SERVICE_LIBRARIES, script, "--tiny", "--shared", 50, "--budget", 256
     )
     assert "x the speed" in printed
     assert "is off" not in printed
@@ -40,6 +40,16 @@ def test_the_peers_train_the_same_thing(tiny_model, tmp_path):
     printed = run(BENCHMARKS / "versus_peers.py", tmp_path, *flags)
     ours, *theirs = map(float, re.findall(r"(\d\.\d{5})$", printed, re.MULTILINE))
     assert theirs == pytest.approx([ours, ours], rel=1e-2)  # they may run in bf16
+
+
+def test_each_technique_leaves_the_loss_as_it_is(tiny_model, tmp_path):
+    rows = [{"question": f"What is {n} + 1?", "answer": f"Count.\n#### {n + 1}"} for n in range(9)]
+    write_jsonl(tmp_path / "gsm8k_train.jsonl", rows)
+    flags = ["--model", tiny_model, "--rounds", 1, "--profile"]
+    printed = run(BENCHMARKS / "step_parts.py", tmp_path, *flags)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+    assert losses == pytest.approx([losses[0]] * 7, rel=1e-2)  # it may run in bf16
+    assert "attention" in printed
 
 
 def test_data_scale(tiny_model, tmp_path):

@@ -61,7 +61,7 @@ class ForestKernel:
         if self._shares_nothing:
             sizes = [part.end - part.start for part in self._segments]
             examples = zip(*(one.split(sizes, 2) for one in (query, key, value)), strict=True)
-            return torch.cat([_flash(*example, scale) for example in examples], 1)
+            return torch.cat([_flash(q, k, v, scale) for q, k, v in examples], 1)
         length = padded_length(self._keys)
         # A stem's keys get queries of zero, so that one length describes the kernel.
         query = _padded(query, self._borrowed, length)

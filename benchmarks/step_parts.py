@@ -1,0 +1,190 @@
+"""What each fast path buys, how near the step comes to the matrix peak, and DeepSpeed's share.
+
+    python benchmarks/step_parts.py FOLDER_WITH_THE_DATA [--profile]
+
+It runs the worker's own engine on the CPU, in this process and without Ray.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from millpond_platform.data.request import DataRequest
+from millpond_platform.observer import Observer
+from millpond_platform.runs.execution import choose_execution
+from millpond_platform.runs.fast_paths import FastPath
+from millpond_platform.runs.packing import Example
+from millpond_platform.runs.prepare import check, make_plan
+from millpond_platform.runs.request import build_recipe
+from millpond_platform.settings import Settings
+from millpond_train.engine import Engine
+from millpond_train.hardware import probe
+from millpond_train.step.lora import add_adapter
+from millpond_train.step.model import StepModel, load_base
+from millpond_train.step.passes import add_gradients
+from versus_peers import MODEL
+from workloads import WORKLOADS, write_rows
+
+# As the driver sets it for a worker. glibc reads it only when a process starts.
+HEAP = ("arena_max=1", "mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1")
+SMALL_BUDGET = 640
+
+
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+class Bench:
+    def __init__(self, name: str, options: argparse.Namespace, scratch: Path) -> None:
+        workload = WORKLOADS[name]
+        rows = workload.rows(options.data, workload.rows_a_step + 1)
+        train = write_rows(scratch / "train.jsonl", rows[:-1])
+        data = DataRequest([train], [write_rows(scratch / "held-out.jsonl", rows[-1:])])
+        template = workload.template and workload.template_file().read_text()
+        flags = {"model": options.model, "chat_template": template, "batch_size": len(rows) - 1}
+        self.checked = checked = check(
+            build_recipe(None, flags, print), data, Settings(), Observer()
+        )
+        prepared = make_plan(checked, skip_bad_rows=False, observer=Observer())
+        self.plan, recipe, self.hardware = prepared.plan, checked.recipe, probe()
+        self.execution = choose_execution(
+            self.plan,
+            prepared.train,
+            checked.shape,
+            self.hardware,
+            recipe.millpond,
+            recipe.resource_limits,
+            print,
+        )
+        self.examples = prepared.train.examples_of(self.plan.schedule.rows_of(1))
+        self.engine = Engine(checked.model.folder, self.plan, self.execution)
+        self.step()
+
+    def step(self, off: Sequence[FastPath] = (), budget: int | None = None) -> tuple[float, float]:
+        """Its seconds and its loss. At a rate of zero, every step has the same weights."""
+        changes = {"token_budget": budget or self.execution.token_budget}
+        self.engine.execution = self.execution.without(off).model_copy(update=changes)
+        self.engine.model.use(self.engine.execution.fast_paths)
+        began = time.perf_counter()
+        loss = self.engine.step(1, self.examples, 0.0).loss.item()
+        return time.perf_counter() - began, loss
+
+    def techniques(self, rounds: int) -> float:
+        """Returns the seconds of a step with everything on."""
+        variants = {
+            "everything on": {},
+            "no fusedBlock": {"off": [FastPath.FUSED_BLOCK]},
+            "nor fusedLora": {"off": [FastPath.FUSED_LORA]},
+            "no chunkedLoss": {"off": [FastPath.CHUNKED_LOSS]},
+            "no forest": {"off": [FastPath.FOREST]},
+            f"budget {SMALL_BUDGET}": {"budget": SMALL_BUDGET},
+            "and no sharedStem": {"budget": SMALL_BUDGET, "off": [FastPath.SHARED_STEM]},
+        }
+        done = [[self.step(**variant) for variant in variants.values()] for _ in range(rounds)]
+        for name, steps in zip(variants, zip(*done, strict=True), strict=True):
+            seconds = median(seconds for seconds, _ in steps)
+            print(f"  {name:<20}{seconds:8.2f} s  loss {steps[0][1]:.5f}", flush=True)
+        return median(steps[0][0] for steps in done)
+
+    def matrix_share(self, seconds: float) -> float:
+        """Counts the frozen layers' and the head's products alone, forward and backward."""
+        shape, rates = self.checked.shape, self.hardware.rates
+        [batches] = self.execution.pack(self.examples)
+        tokens = sum(batch.tokens.size for batch in batches)
+        trained = sum(len(np.unique(batch.places)) for batch in batches)
+        flops = 4 * (shape.linear_weights * tokens + shape.head.weights * trained)
+        peak = rates.fp32_flops if self.execution.precision == "fp32" else rates.bf16_flops
+        print(f"  {tokens:,} tokens in {len(batches)} passes; the peak is {peak / 1e9:.0f} GFLOP/s")
+        return flops / seconds / peak
+
+    def deepspeed_seconds(self) -> float:
+        """Its work depends on the passes and not on their tokens, so it shows best with few."""
+        lora, execution = self.plan.adapter, self.execution
+        base, _ = load_base(self.checked.model.folder, self.engine.model.base.dtype)
+        targets = lora.target_modules
+        adapted = add_adapter(
+            base, rank=lora.rank, alpha=lora.alpha, dropout=0, targets=targets, seed=0
+        )
+        bare = StepModel(adapted, execution.fast_paths)
+        weights = list(bare.adapter_parameters().values())
+        adam = torch.optim.AdamW(weights, lr=0.0, fused=True)
+        passes = len(execution.pack(self.examples)[0])
+        examples = [Example(np.full(3, n, np.int32), np.arange(3) > 0) for n in range(passes)]
+        self.engine.execution = execution = execution.model_copy(update={"token_budget": 1})
+        self.engine.model.use(execution.fast_paths)
+
+        def bare_step() -> None:
+            [batches] = execution.pack(examples)
+            add_gradients(batches, self.engine.device, bare, torch.Tensor.backward, 1)
+            torch.nn.utils.clip_grad_norm_(weights, 1.0)
+            adam.step()
+            adam.zero_grad()
+
+        return median(
+            timed(lambda: self.engine.step(1, examples, 0.0)) - timed(bare_step) for _ in range(9)
+        )
+
+    def profile(self) -> None:
+        with torch.profiler.profile(record_shapes=True) as profile:
+            seconds, _ = self.step()
+        rank, vocabulary = self.plan.adapter.rank, self.checked.shape.head.outputs
+        parts: dict[str, float] = {}
+        for event in profile.events():
+            sizes = {size for shape in event.input_shapes for size in shape}
+            is_product = event.name in ("aten::mm", "aten::addmm", "aten::addmm_")
+            if event.name in ("PathAttention", "PathAttentionBackward"):
+                part = "attention"
+            elif is_product and vocabulary in sizes:
+                part = "the head's products"
+            elif is_product:
+                part = "the adapter's products" if rank in sizes else "the frozen layers' products"
+            else:
+                continue
+            parts[part] = parts.get(part, 0) + event.cpu_time_total / 1e6
+        for part, spent in [*parts.items(), ("the rest", seconds - sum(parts.values()))]:
+            print(f"  {part:<30}{spent:6.2f} s {spent / seconds:4.0%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder that holds the workloads' files")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--workload", choices=WORKLOADS, default="long-reply")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--profile", action="store_true", help="also say where the time goes")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["MILLPOND_HOME"] = scratch
+        dist.init_process_group("gloo", f"file://{scratch}/store", rank=0, world_size=1)
+        bench = Bench(options.workload, options, Path(scratch))
+        print(options.workload)
+        seconds = bench.techniques(options.rounds)
+        print(f"  {bench.matrix_share(seconds):.0%} of the matrix peak")
+        added = bench.deepspeed_seconds()
+        print(f"  DeepSpeed adds {added:.3f} s, {added / seconds:.1%} of the step")
+        if options.profile:
+            bench.profile()
+
+
+if __name__ == "__main__":
+    if "GLIBC_TUNABLES" not in os.environ:
+        settings = {
+            "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in HEAP),
+            "CUDA_VISIBLE_DEVICES": "",
+            "DS_ACCELERATOR": "cpu",
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "LOCAL_RANK": "0",
+        }
+        os.execve(sys.executable, sys.orig_argv, os.environ | settings)
+    main()
