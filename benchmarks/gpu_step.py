@@ -42,6 +42,9 @@ def build(shape: dict[str, int], device: torch.device) -> StepModel:
     with device:
         base = AutoModelForCausalLM.from_config(config, dtype=dtype)
     adapted = add_adapter(base, rank=16, alpha=32, dropout=0, targets=TARGETS, seed=0)
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:  # at zero, it would hide a fault in the adapter's own products
+            torch.nn.init.normal_(weight, std=0.01)
     return StepModel(adapted, {*FastPath} if device.type == "cuda" else {*FastPath} - GPU_PATHS)
 
 

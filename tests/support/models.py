@@ -50,6 +50,7 @@ ARCHITECTURES = {
         "vocab_size_per_layer_input": 512,
         "hidden_size_per_layer_input": 8,
     },
+    "diffllama": {},
     "mamba": {},
     "llama4_text": {"head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 64},
     "bloom": {},

@@ -1,6 +1,7 @@
 """What the workers must agree on after each step, so that none ever waits alone."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
@@ -17,6 +18,7 @@ _SECONDS_BETWEEN_LOOKS = 1  # for the markers, which may be in a bucket
 _SECONDS_TO_PUBLISH = 1.5
 _SECONDS_OF_SLACK = 1  # so that a little jitter does not cost the last evaluation
 _MARGIN = 1.25
+_STEPS_REMEMBERED = 50  # so that one which had to compile is forgotten
 
 
 class Verdict(IntEnum):
@@ -52,6 +54,7 @@ class Control:
         self._checkpointed_at = time.monotonic()
         self._told = Verdict.GO_ON
         self._longest_step = 0.0
+        self._recent_steps: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
         self._next_step = self.evaluation_seconds = self.checkpoint_seconds = 0.0
         if cap := run.cap:
             self._deadline = min(self._deadline, time.monotonic() + cap.seconds_to_work())
@@ -61,7 +64,8 @@ class Control:
 
     def note_step(self, seconds: float, growth: float) -> None:
         """`growth` is the next step's tokens over this one's."""
-        self._longest_step = max(self._longest_step, seconds)
+        self._recent_steps.append(seconds)
+        self._longest_step = max(self._recent_steps)
         self._next_step = max(self._longest_step, seconds * growth)
 
     def guard(

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from millpond_platform.errors import ModelError, RecipeError
-from millpond_platform.runs.execution import Execution
+from millpond_platform.runs.execution import STEP_VERSION, Execution
 from millpond_platform.runs.fast_paths import FastPath
 from millpond_platform.runs.packing import Example, MicroBatch, idle_batch
 from millpond_platform.runs.plan import Plan
@@ -48,7 +48,7 @@ class Engine:
         prepare: Callable[[StepModel], None] = lambda _: None,
     ) -> None:
         """`prepare` may change the model's weights and hook its gradients, before DeepSpeed."""
-        self.execution = execution
+        self.execution = execution.model_copy(update={"step_version": STEP_VERSION})
         self._seed = plan.optimizer.seed
         self.rank = dist.get_rank()
         deepspeed_internals.forbid_compiled_ops()
@@ -70,7 +70,7 @@ class Engine:
 
     def drop_wrong_paths(self) -> dict[FastPath, str]:
         self.model.eval()
-        dropped = drop_wrong_paths(self.model, self._deepspeed, self.device)
+        dropped = drop_wrong_paths(self.model, self._deepspeed, self.device, _anyones)
         self.execution = self.execution.without(dropped)
         return dropped
 
@@ -141,6 +141,13 @@ class Engine:
         return Update(total / workers, float("nan") if failed else float(norm))
 
 
+def _anyones(fault: str | None) -> str | None:
+    """A build can fail on one worker alone, and all must take the same paths."""
+    faults: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(faults, fault)
+    return next(filter(None, faults), None)
+
+
 def _load_model(folder: Path, plan: Plan, execution: Execution) -> StepModel:
     # While this object lives, transformers shards each weight as it loads it, so a model that
     # fits only when sharded is never whole on one GPU.
@@ -197,6 +204,7 @@ def _config(execution: Execution, adapter_size: int) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,
+        "timers": {"throughput": {"enabled": False}},  # or each pass waits for the device
         "gradient_clipping": _CLIPPING_NORM,
         "bf16": {"enabled": execution.precision == "bf16"},
         "data_types": {"grad_accum_dtype": "fp32"},

@@ -21,6 +21,8 @@ from millpond_platform.runs.sizing import best_budget, largest_batch
 Device = Literal["cpu", "cuda"]
 Precision = Literal["bf16", "fp32"]
 
+# Raise it with any change to the cutting or the arithmetic of a step that changes its bytes.
+STEP_VERSION = 2
 _USABLE_MEMORY = 0.92
 
 
@@ -70,6 +72,7 @@ class Execution(Document):
     # What the work is shared out by, beside a token's trip through the linear layers.
     logits_cost: float = 0
     key_cost: float = 0
+    step_version: int = 1
 
     def pack(self, examples: Sequence[Example]) -> list[list[MicroBatch]]:
         """Each worker's micro-batches, for the trainer and the estimator alike."""
@@ -124,6 +127,7 @@ def choose_execution(
         predicted_peak_bytes=0,
         logits_cost=shape.costs.logits,
         key_cost=shape.costs.key,
+        step_version=STEP_VERSION,
     )
     choices = _choices(plan, tokens, shape, wishes, fastest)
     leanest = min(choices, key=lambda choice: choice.predicted_peak_bytes)
@@ -159,8 +163,8 @@ def _choices(
 
     def sized(is_sharded: bool, budget: int) -> Execution:
         # Under ZeRO 3 a forward pass communicates too, and a stem would put the workers' passes
-        # in different orders.
-        execution = fastest.without([FastPath.SHARED_STEM] if is_sharded else [])
+        # in different orders. A build that failed on one worker would leave the other waiting.
+        execution = fastest.without([FastPath.SHARED_STEM, *GPU_PATHS] if is_sharded else [])
         return execution.model_copy(update={"token_budget": budget})
 
     @cache

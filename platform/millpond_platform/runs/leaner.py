@@ -1,6 +1,7 @@
 """What to try after running out of memory."""
 
 from millpond_platform.runs.execution import Execution
+from millpond_platform.runs.fast_paths import FastPath
 from millpond_platform.runs.folder import Run
 
 
@@ -12,6 +13,8 @@ def leaner(run: Run) -> Execution:
     recomputes = execution.activation_checkpointing or (
         may_recompute and budget < run.plan.train.longest_example
     )
+    if recomputes:  # a stem is held whole, whatever the budget
+        execution = execution.without([FastPath.SHARED_STEM])
     return execution.model_copy(
         update={"token_budget": budget, "activation_checkpointing": recomputes}
     )

@@ -21,6 +21,7 @@ class Largest(NamedTuple):
 
     tokens: int
     kept_scores: int  # pairs of a query and a key whose weight waits for the backward pass
+    stem_tokens: int
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,14 @@ class MemoryModel:
         a_layer = kept / layers
         if checkpointing:
             kept = largest.tokens * layers * hidden * self.value_bytes + a_layer
-        return kept + 2 * a_layer  # for the gradients in flight
+        return kept + 2 * a_layer + self._stem(largest.stem_tokens)  # and the gradients in flight
+
+    def _stem(self, tokens: int) -> float:
+        """Each layer's keys and values, their fp32 copy and its gradient, checkpointed or not."""
+        shape = self.shape
+        named = (one for one in shape.linears if one.matches("k_proj") or one.matches("v_proj"))
+        widths = sum(one.outputs for one in named) or 2 * shape.head.inputs * shape.layers
+        return tokens * widths * (self.value_bytes + 8)
 
     def _bytes_a_token(self) -> float:
         linears = self.shape.linears

@@ -41,11 +41,11 @@ def largest_batch(plan: Plan, tokens: Tokens, pack: Packer, budget: int) -> Larg
     most_steps = -(-_ROWS_PACKED_FOR_MEMORY // plan.optimizer.rows_a_step)
     shares = (share for step in _first_steps(plan, tokens, most_steps) for share in pack(step))
     sizes = [_size(batch) for share in shares for batch in share]
-    seen, scores = (max(column) for column in zip(*sizes, strict=True))
+    seen, scores, stem = (max(column) for column in zip(*sizes, strict=True))
     if plan.schedule.steps <= most_steps:
-        return Largest(seen, scores)
+        return Largest(seen, scores, stem)
     most = max(seen, plan.train.longest_example - 1, min(budget, 2 * seen))
-    return Largest(most, scores * most // seen)
+    return Largest(most, scores * most // seen, stem * most // seen)
 
 
 def _size(batch: MicroBatch) -> Largest:
@@ -56,7 +56,7 @@ def _size(batch: MicroBatch) -> Largest:
         kept_up_to(len(part.path)) - kept_up_to(len(part.path) - (part.end - part.start))
         for part in batch.segments or ()
     )
-    return Largest(batch.borrowed + batch.tokens.size, scores)
+    return Largest(batch.borrowed + batch.tokens.size, scores, batch.borrowed)
 
 
 def _first_steps(plan: Plan, tokens: Tokens, most: int) -> Iterator[list[Example]]:

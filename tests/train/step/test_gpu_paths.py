@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from millpond_platform.runs.fast_paths import GPU_PATHS, FastPath
 from millpond_platform.runs.packing import Example, pack
-from millpond_train.step import gpu_attention, kernels
+from millpond_train.step import gpu_attention, kernels, projection
 from millpond_train.step.batch import to_device
 from millpond_train.step.model import StepModel
 from millpond_train.step.passes import add_gradients
@@ -47,6 +47,8 @@ def builds(device, monkeypatch):
         lambda kernel: torch.compile(kernel, backend=counter, dynamic=False, fullgraph=True),
     )
     monkeypatch.setattr(gpu_attention, "_checked", set())
+    monkeypatch.setattr(gpu_attention, "_unbuilt", set())
+    monkeypatch.setattr(projection, "_small_product_goes_first", lambda _: True)
     yield counter
     kernels.compiled.cache_clear()
     torch._dynamo.reset()
@@ -117,6 +119,32 @@ def test_paths_that_fail_to_build_are_dropped_with_the_reason(load, device, monk
     reasons = drop_wrong_paths(model, model, device)
     assert reasons == dict.fromkeys(GPU_PATHS, "it cannot run here (ImportError: no Triton)")
     assert_same(fast(model, examples, device), expected)
+
+
+def test_a_length_that_fails_to_build_in_a_step_is_done_without(load, device, monkeypatch):
+    adapted, examples = load("llama", head_dim=16), long_examples(300, [40, 270, 300, 500])
+    expected = plain(adapted, examples)
+    model = StepModel(adapted, {*LLAMA_PATHS, FastPath.KERNEL_ATTENTION})
+    assert drop_wrong_paths(model, model, device) == {}
+
+    def fail():
+        raise torch._dynamo.exc.TorchDynamoException("the disk is full")
+
+    monkeypatch.setattr(gpu_attention, "_flex", fail)
+    with pytest.warns(UserWarning, match="off for 1536 tokens: the disk is full"):
+        assert_same(fast(model, examples, device), expected)
+
+
+def test_a_path_that_fails_on_another_worker_is_dropped_here_too(load, device):
+    model, verdicts = StepModel(load("llama"), [FastPath.FUSED_LORA]), iter(["theirs"] * 2)
+    reasons = drop_wrong_paths(model, model, device, lambda _: next(verdicts))
+    assert (reasons, model.fast_paths) == ({FastPath.FUSED_LORA: "theirs"}, set())
+
+
+def test_a_layer_that_attends_twice_gets_no_stem(load, device):
+    model = StepModel(load("diffllama"), [FastPath.FOREST, FastPath.SHARED_STEM])
+    reasons = drop_wrong_paths(model, model, device)
+    assert "attends more than once" in reasons[FastPath.SHARED_STEM]
 
 
 def test_paths_whose_gradients_alone_are_wrong_are_dropped(load, device, monkeypatch):

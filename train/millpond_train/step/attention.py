@@ -52,8 +52,8 @@ def attend(
         window = None
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if window is None and softcap is None:
-        if forest.kernel:
-            return forest.kernel(query, key, value, scale), None
+        if forest.kernel and (output := forest.kernel(query, key, value, scale)) is not None:
+            return output, None
         if has_flash_kernel(query):
             return _attend_by_kernel(query, key, value, branches, scale), None
     scoring = Scoring(scale, softcap, window)

@@ -3,6 +3,7 @@
 Both see only a few padded lengths, since each new length costs a build.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad, scaled_dot_product_attention
@@ -35,6 +37,7 @@ _FLASH_KERNELS = [
     SDPBackend.MATH,
 ]
 _checked: set[tuple[Any, ...]] = set()
+_unbuilt: set[int] = set()
 
 
 class ForestKernel:
@@ -48,13 +51,20 @@ class ForestKernel:
             branch.depth == 0 and len(branch.path) >= _SHORTEST_FLASH for branch in forest.branches
         )
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Checks both kernels when it first meets these heads, which is in the start-up probe."""
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
+        """Checks both kernels when it first meets these heads, which is in the start-up probe.
+        Other lengths are built as they come, and None says that this one could not be."""
         kind = (scale, query.dtype, *((one.shape[1], one.shape[3]) for one in (query, key, value)))
         if kind not in _checked:
             _check(query, key, value, scale)
             _checked.add(kind)
-        return self.unchecked(query, key, value, scale)
+        if (length := padded_length(self._keys)) not in _unbuilt:
+            try:
+                return self.unchecked(query, key, value, scale)
+            except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+                _unbuilt.add(length)
+                warnings.warn(f"FlexAttention is off for {length} tokens: {error}", stacklevel=1)
+        return None
 
     def unchecked(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Takes (1, heads, tokens, width), and gives (1, tokens, heads, width)."""

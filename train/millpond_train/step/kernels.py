@@ -95,10 +95,8 @@ class _Compiled:
         rows = arguments[0]
         if len(rows) == 1:  # torch would build anew for this one size
             return self._eager(*arguments)
-        kind = (rows.shape[1:], rows.dtype)
-        if kind not in self._checked:
+        if (rows.shape[1:], rows.dtype) not in self._checked:
             self._check(*(_stand_in(one, seed) for seed, one in enumerate(arguments)))
-            self._checked.add(kind)
         return self._run(*arguments)
 
     def _run(self, *arguments: Any) -> Any:
@@ -109,6 +107,7 @@ class _Compiled:
         require_close(self._eager.__name__, found, self._eager(*deepcopy(arguments)))
         if self._backward:
             self._backward._check(_stand_in(arguments[0], len(arguments)), *arguments)
+        self._checked.add((arguments[0].shape[1:], arguments[0].dtype))
 
 
 def _with_any_length(argument: Any) -> Any:

@@ -20,7 +20,10 @@ _BUDGET_FOR_A_STEM = 26
 
 
 def drop_wrong_paths(
-    model: StepModel, forward: Callable[[Batch], Loss], device: torch.device
+    model: StepModel,
+    forward: Callable[[Batch], Loss],
+    device: torch.device,
+    agreed: Callable[[str | None], str | None] = lambda fault: fault,
 ) -> dict[FastPath, str]:
     """Switches off the paths that fail or disagree with the plain model, and gives the reasons."""
     wanted = [path for path in FastPath if path in model.fast_paths]
@@ -55,12 +58,12 @@ def drop_wrong_paths(
         return f"its losses differ from the plain model's by {gap:.2g} a token"
 
     dropped: dict[FastPath, str] = {}
-    if fault(wanted):
+    if agreed(fault(wanted)):
         kept: list[FastPath] = []
         for path in wanted:
             if path not in usable([*kept, path]):
                 dropped[path] = "it builds on one that is off"
-            elif reason := fault([*kept, path]):
+            elif reason := agreed(fault([*kept, path])):
                 dropped[path] = reason
             else:
                 kept.append(path)

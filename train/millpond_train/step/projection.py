@@ -41,10 +41,9 @@ class Projection:
             return nn.functional.linear(x, weight, bias), (None, None)
         dropped, mask = torch.native_dropout(x, self._dropout, True) if self._dropout else (x, None)
         narrow = (dropped @ down.T).mul_(self._scale)
-        if x.is_cpu:
-            return nn.functional.linear(x, weight, bias).addmm_(narrow, up.T), (narrow, mask)
-        # On a GPU the small product goes first: the large one reads it back while it computes.
-        return nn.functional.linear(narrow, up, bias).addmm_(x, weight.T), (narrow, mask)
+        if _small_product_goes_first(x):
+            return nn.functional.linear(narrow, up, bias).addmm_(x, weight.T), (narrow, mask)
+        return nn.functional.linear(x, weight, bias).addmm_(narrow, up.T), (narrow, mask)
 
     def input_grad(
         self, grad: Tensor, kept: Kept, onto: Tensor | None = None
@@ -55,7 +54,7 @@ class Projection:
         products = [(grad, self._weight())]
         if narrow_grad is not None and down is not None:
             if mask is None:
-                products.insert(len(products) if grad.is_cpu else 0, (narrow_grad, down))
+                products.insert(0 if _small_product_goes_first(grad) else 1, (narrow_grad, down))
             else:
                 masked = self._masked(narrow_grad @ down, mask)
                 onto = masked if onto is None else onto.add_(masked)
@@ -114,6 +113,11 @@ class _Project(torch.autograd.Function):
         else:
             x_grad, narrow_grad = None, ctx.projection.narrow_grad(grad)
         return x_grad, None, *ctx.projection.adapter_grads(grad, narrow_grad, x, kept)
+
+
+def _small_product_goes_first(x: Tensor) -> bool:
+    """On a GPU the large one reads it back while it computes."""
+    return not x.is_cpu
 
 
 def _base_of(layer: nn.Module) -> Any:

@@ -11,6 +11,8 @@ class Stem:
         self._held: dict[nn.Module, list[tuple[Tensor, Tensor]]] = {}
 
     def hold(self, attention: nn.Module, key: Tensor, value: Tensor) -> None:
+        if attention in self._held and not torch.is_grad_enabled():  # as in the probe
+            raise TypeError("one layer attends more than once")
         if attention not in self._held:  # activation checkpointing runs a block twice
             self._held[attention] = [
                 # In fp32, like every other sum of gradients over micro-batches.
