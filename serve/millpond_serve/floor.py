@@ -53,18 +53,10 @@ class Floor:
 
     def is_short(self, job: JobRow) -> bool:
         """Whether its offering has nothing for it, and will have nothing soon."""
-        offering = self.offering_of(job)
-        return not job.node_id and (not offering or self.occupancy.is_out_of_stock(offering))
+        return not job.node_id and job.offering_id not in self.in_stock()
 
-    def needs_a_look(self, job: JobRow) -> bool:
-        """For a job in the queue."""
-        is_pinned = job.pinned_node_id is not None
-        return (
-            job.id in self.turns
-            or job.troubled_since is not None
-            or is_pinned
-            or self.is_short(job)
-        )
+    def in_stock(self) -> list[str]:
+        return [one.id for one in self.stock.offerings if not self.occupancy.is_out_of_stock(one)]
 
     def asked_at(self, job: JobRow, now: float) -> float:
         return self._waited_since.get(job.id, now)

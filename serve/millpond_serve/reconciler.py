@@ -2,10 +2,10 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from sqlalchemy import select, update
+from sqlalchemy import or_, select, update
 
 from millpond_platform.contracts.job import State
 from millpond_platform.jobs import retention
@@ -51,15 +51,22 @@ class Reconciler:
         stock = self._cluster.stock()
         self.lease.publish(stock.model_dump(mode="json"))
         with self._service.database.reading() as session:
-            query = select(JobRow).where(JobRow.state.in_(UNFINISHED)).order_by(JobRow.number)
-            jobs = list(session.scalars(query))
             queue = read_queue(session)
-        self._renumber(jobs, queue)
-        floor = Floor(stock, queue, self._cluster.claims, waited_since)
+            floor = Floor(stock, queue, self._cluster.claims, waited_since)
+            needs_a_look = or_(  # the rest of the queue may be long, and only waits
+                JobRow.state != State.QUEUED,
+                JobRow.id.in_(floor.turns),
+                JobRow.troubled_since.is_not(None),
+                JobRow.pinned_node_id.is_not(None),
+                JobRow.offering_id.not_in(floor.in_stock()),
+            )
+            query = select(JobRow).where(JobRow.state.in_(UNFINISHED), needs_a_look)
+            jobs = list(session.scalars(query.order_by(JobRow.number)))
+            places = select(JobRow.id, JobRow.queue_position).filter_by(state=State.QUEUED)
+            shown = {name: position for name, position in session.execute(places)}
+        self._renumber(shown, queue)
         self._waiting_since = floor.waiting_since
         for job in jobs:
-            if job.state == State.QUEUED and not floor.needs_a_look(job):
-                continue
             if not self.lease.take(self._clock()):  # the job before may have taken a while
                 return
             with _keeping_going(job.id):
@@ -67,8 +74,7 @@ class Reconciler:
         with _keeping_going("retention"):
             retention.sweep(self._service, self.lease, self._clock())
 
-    def _renumber(self, jobs: Sequence[JobRow], queue: Queue) -> None:
-        shown = {job.id: job.queue_position for job in jobs}
+    def _renumber(self, shown: dict[str, int | None], queue: Queue) -> None:
         moved = [
             {"number": ticket.number, "queue_position": position}
             for position, ticket in enumerate(queue.order, 1)

@@ -35,7 +35,7 @@ class Forest:
     lends_to: Stem | None = None
     borrows_from: Stem | None = None
     # Takes the queries, keys, values and scale, where one kernel can do the whole forest.
-    kernel: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
+    kernel: Callable[[Tensor, Tensor, Tensor, float], Tensor | None] | None = None
 
 
 @dataclass(frozen=True)
