@@ -63,7 +63,7 @@ class Reconciler:
             query = select(JobRow).where(JobRow.state.in_(UNFINISHED), needs_a_look)
             jobs = list(session.scalars(query.order_by(JobRow.number)))
             places = select(JobRow.id, JobRow.queue_position).filter_by(state=State.QUEUED)
-            shown = {name: position for name, position in session.execute(places)}
+            shown = dict(session.execute(places).all())
         self._renumber(shown, queue)
         self._waiting_since = floor.waiting_since
         for job in jobs:
