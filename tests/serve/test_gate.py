@@ -57,6 +57,9 @@ def test_nothing_of_another_team_can_be_seen_or_touched(pond, tiny, sums):
             body = (
                 control(prepared) | {"teamId": "blue"} if "prep" in path else {"expectedVersion": 1}
             )
+            if path.endswith("/recover"):
+                body |= {"checkpointId": "step-0000006-attempt-001", "idempotencyKey": "k" * 16}
+                body |= {"maximumSpendUsd": 1, "maximumWallSeconds": 600}
             assert refusal(cy.http.request(method, url, json=body))[0] == 404, path
             assert method != "GET" or ann.http.get(url).is_success
         elif method == "GET":

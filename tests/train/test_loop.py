@@ -177,10 +177,13 @@ def test_the_fast_paths_are_on_unless_something_is_in_the_way(runs):
     def paths(name):
         return set(runs[name].result().execution.fast_paths)
 
-    for name in ("1 x zero 2", "2 x zero 3", "bf16, 2 x zero 3", "gpt2", "qwen2"):
-        assert paths(name) == {"forest", "fusedLora", "chunkedLoss"}
+    usual = {"forest", "fusedLora", "chunkedLoss"}
+    assert paths("1 x zero 2") == usual | {"sharedStem", "fusedBlock"}
+    for name in ("2 x zero 3", "bf16, 2 x zero 3", "qwen2"):
+        assert paths(name) == usual | {"fusedBlock"}
+    assert paths("gpt2") == usual | {"sharedStem"}
     assert paths("lfm2") == {"fusedLora", "chunkedLoss"}
-    assert paths("head") == {"forest", "fusedLora"}
+    assert paths("head") == {"forest", "fusedLora", "sharedStem", "fusedBlock"}
     assert paths("reference") == set()
 
 

@@ -16,7 +16,7 @@ from millpond_train.step.passes import on_device
 # The mean gap between per-token losses that rounding can explain.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 # Too small for the examples below, which then get a stem.
-_BUDGET_FOR_A_STEM = 26
+_BUDGET_FOR_A_STEM = 20
 
 
 def drop_wrong_paths(
