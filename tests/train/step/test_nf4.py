@@ -68,6 +68,12 @@ def test_a_run_trains_as_pefts_own_qlora_does(runs):
     assert started(runs["fp32"]).base_weight_bytes < started(runs["whole"]).base_weight_bytes
 
 
+def test_both_workers_of_that_run_had_a_stem(runs):
+    run = runs["fp32"].run()
+    examples = runs["fp32"].train_tokens(run.plan).examples_of(run.plan.schedule.rows_of(1))
+    assert [share[0].is_stem for share in run.execution.pack(examples)] == [True, True]
+
+
 def test_a_resumed_run_gives_the_same_bytes(runs):
     assert started(runs["resumed"], attempt=2).from_step == 1
     assert runs["resumed"].result().adapter_sha256 == runs["bf16"].result().adapter_sha256
