@@ -141,7 +141,7 @@ setup_commands:
   - sudo apt-get -o DPkg::Lock::Timeout=300 update -qq
   - sudo apt-get -o DPkg::Lock::Timeout=300 install -qq --yes python3-venv python3-dev gcc
   - python3 -m venv ~/venv
-  - ~/venv/bin/pip install --quiet --constraint ~/millpond/constraints.txt ~/millpond
+  - ~/venv/bin/pip install --quiet --constraint ~/millpond/constraints.txt "$HOME/millpond[nf4]"
   - >-
     printf 'export %s\n' PATH=$HOME/venv/bin:$PATH RAY_USAGE_STATS_ENABLED=0
     RAY_USAGE_STATS_REPORT_URL=disabled HF_HUB_DISABLE_TELEMETRY=1 > ~/millpond.env
