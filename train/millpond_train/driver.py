@@ -53,9 +53,7 @@ def run_attempt(
         try:
             with ray.running() as environment:
                 signals.install()  # Ray has put its own handler on SIGTERM
-                trainer = _trainer(folder, attempt, run, environment)
-                trainer.cluster_outlives_run = isinstance(ray, SharedRay)
-                watchdog.fit(trainer)
+                watchdog.fit(_trainer(folder, attempt, run, environment))
         except Exception as error:
             traceback.print_exc()
             crash = error

@@ -39,14 +39,14 @@ class AbortableTrainer(TorchTrainer):
     """Leaves signals to its caller, and lets another thread end the run."""
 
     _controller: Any = None
-    cluster_outlives_run = True
 
     def _create_default_callbacks(self) -> list[Any]:
-        # The cleaner is a whole process, which polls a dashboard that a private Ray does not have.
+        # The cleaner is detached, and stays for ever if its controller dies while it starts. Ray
+        # removes the placement group anyway, once the driver has gone too.
         return [
             callback
             for callback in super()._create_default_callbacks()
-            if self.cluster_outlives_run or not isinstance(callback, PlacementGroupCleanerCallback)
+            if not isinstance(callback, PlacementGroupCleanerCallback)
         ]
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:

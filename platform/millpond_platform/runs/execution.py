@@ -211,7 +211,7 @@ def _require_nf4(wishes: Extension) -> None:
     if not find_spec("bitsandbytes"):
         raise RecipeError(
             "--quantize nf4 needs bitsandbytes. Install it on every node, with "
-            "`pip install 'millpond[nf4]'`."
+            "`pip install '.[nf4]'` in Millpond's folder."
         )
     if wishes.zero == 3:
         raise RecipeError("ZeRO 3 cannot shard a 4-bit model. Leave out --zero or --quantize.")

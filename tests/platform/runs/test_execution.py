@@ -106,7 +106,7 @@ def test_4_bits_are_refused_where_they_cannot_work(choose, monkeypatch):
     with pytest.raises(RecipeError, match="ZeRO 3"):
         choose(gpu(80), quantize="nf4", workers=2, zero=3)
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    with pytest.raises(RecipeError, match=r"millpond\[nf4\]"):
+    with pytest.raises(RecipeError, match=r"pip install .\.\[nf4\]"):
         choose(gpu(80), quantize="nf4")
 
 
