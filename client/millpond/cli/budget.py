@@ -5,13 +5,13 @@ import time
 from threading import Timer
 from typing import TYPE_CHECKING, Self
 
-from millpond.cli.estimate_view import duration
 from millpond.cli.flags import require_amount
 from millpond.cli.terminal import Terminal
 from millpond_platform.errors import CapError, InputError
 from millpond_platform.pricing.caps import Allowance
 from millpond_platform.pricing.forecast import forecast
 from millpond_platform.pricing.money import cost, dollars, microdollars, usd
+from millpond_platform.pricing.wording import duration
 from millpond_platform.pricing.work import count_work
 from millpond_platform.runs.folder import Cap
 from millpond_platform.settings import Settings

@@ -1,12 +1,11 @@
 """Shows what `millpond check` found."""
 
-from itertools import groupby
 from typing import Any
 
 from rich.text import Text
 
 from millpond.cli.terminal import Terminal, literal
-from millpond_platform.runs.report import Report, Shown, Summary
+from millpond_platform.runs.findings import Report, Shown, Summary
 
 _BAR_WIDTH = 30
 
@@ -57,8 +56,7 @@ def _show_summary(terminal: Terminal, title: str, summary: Summary) -> None:
 
 def _coloured(shown: Shown, tokenizer: Any, bracketed: bool) -> Text:
     text = Text()
-    for trained, run in groupby(zip(shown.token_ids, shown.trained, strict=True), lambda p: p[1]):
-        words = tokenizer.decode([token for token, _ in run])
+    for words, trained in shown.stretches(tokenizer):
         marked = f"⟦{words}⟧" if trained and bracketed else words
         text += literal(marked, "green" if trained else "dim")
     return text

@@ -4,25 +4,9 @@ from millpond.cli.terminal import Terminal, literal
 from millpond_platform.contracts.estimate import Component, Estimate, Range
 from millpond_platform.contracts.quote import Quote, QuotedOffering
 from millpond_platform.pricing.money import usd
+from millpond_platform.pricing.wording import duration, phase_name, price
 
-_PHASE_NAMES = {"backbone_materialization": "Loading the model", "optimization": "Training"}
 _EVIDENCE = {"measured": "earlier runs", "configured_rate": "rates", "unavailable": "nothing"}
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "unknown"
-    if seconds < 120:
-        return f"{seconds:.{int(seconds < 10)}f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
-
-
-def price(amount: float | None) -> str:
-    return "unknown" if amount is None else usd(amount)
-
-
-def phase_name(phase: str) -> str:
-    return _PHASE_NAMES.get(phase, phase.replace("_", " ").capitalize())
 
 
 def summary(estimate: Estimate) -> str:

@@ -3,13 +3,13 @@
 from contextlib import suppress
 from datetime import datetime
 
-from millpond.cli.estimate_view import duration, phase_name, price
 from millpond.cli.sample_view import show_samples
 from millpond.cli.terminal import Terminal, literal
 from millpond.client import Client
 from millpond_platform.contracts.job import Job, JobPage, NamedJob, State
 from millpond_platform.errors import InputError
 from millpond_platform.pricing.money import usd
+from millpond_platform.pricing.wording import duration, phase_name, price
 
 
 def follow(terminal: Terminal, client: Client, job_id: str) -> Job:

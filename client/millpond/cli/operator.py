@@ -65,7 +65,10 @@ def serve(
         key = (
             create_key(service.database, Caller(_DEFAULT, _DEFAULT, True))[0] if is_first else None
         )
-        lines = [f"Millpond is ready at {listening.url}, with its routes at {listening.url}/docs"]
+        lines = [
+            f"Millpond is ready at {listening.url}, with its routes at {listening.url}/docs",
+            f"Its console is {listening.url}/console",
+        ]
         if listening.dashboard:
             lines += [
                 f"Ray's dashboard is {listening.dashboard}; its token is in {listening.token_file}"

@@ -1,6 +1,8 @@
 """Reads, tokenises and plans an order. It runs in the sandbox."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from millpond_platform.contracts.recipe import SftRecipe
@@ -14,15 +16,18 @@ from millpond_platform.errors import (
     RecipeError,
 )
 from millpond_platform.jobs.planning import DataFile, Order, Planned
+from millpond_platform.jobs.previewing import Example, Preview
 from millpond_platform.observer import Observer
 from millpond_platform.pricing.offerings import Offering
 from millpond_platform.pricing.work import count_work
 from millpond_platform.runs.execution import choose_execution
 from millpond_platform.runs.lineage import Adapter, read_archive
 from millpond_platform.runs.prepare import check, make_plan
+from millpond_platform.runs.report import report
 from millpond_platform.settings import ServiceSettings
 from millpond_platform.storage import Storage
 
+_MOST_EXAMPLES = 3
 _FIELDS: dict[type[MillpondError], str] = {
     DataError: "source.dataset",
     ModelError: "job.baseModel",
@@ -56,6 +61,40 @@ def check_order(
     scratch: Path,
 ) -> Planned:
     storage, notes = Storage.at(location), _Notes(order)
+    with _opened(order, storage, scratch, notes) as (recipe, data):
+        parent = _parent(storage, order.parent, scratch, notes) if order.parent else None
+        return _plan(order, recipe, data, parent, offerings, storage, settings, notes)
+
+
+def preview_order(order: Order, location: str, settings: ServiceSettings, scratch: Path) -> Preview:
+    notes = _Notes(order)
+    with _opened(order, Storage.at(location), scratch, notes) as (recipe, data):
+        checked = check(recipe, data, settings.of_team(order.team), notes)
+    found = report(checked, show=_MOST_EXAMPLES, skip_bad_rows=data.skip_bad_rows)
+    examples = [
+        Example(
+            place=str(shown.place._replace(file=notes.reworded(shown.file))),
+            tokens=len(shown.token_ids),
+            trained_tokens=sum(shown.trained),
+            stretches=list(shown.stretches(checked.tokenizer.tokenizer)),
+        )
+        for shown in found.shown[:_MOST_EXAMPLES]
+    ]
+    problems = [
+        bad.model_copy(
+            update={"file": notes.reworded(bad.file), "message": notes.reworded(bad.message)}
+        )
+        for bad in found.problems
+    ]
+    found = found.model_copy(update={"problems": problems, "shown": []})
+    return Preview(found, examples, notes.kept)
+
+
+@contextmanager
+def _opened(
+    order: Order, storage: Storage, scratch: Path, notes: _Notes
+) -> Iterator[tuple[SftRecipe, DataRequest]]:
+    """The order as local files. A refusal from within gets the user's names and the field."""
     paths = [
         _fetch(storage, file, scratch / str(number), notes)
         for number, file in enumerate((*order.train, *order.held_out))
@@ -64,8 +103,7 @@ def check_order(
     count = len(order.train)
     try:
         data = DataRequest.of(recipe.millpond, paths[:count], paths[count:], order.dataset_hash)
-        parent = _parent(storage, order.parent, scratch, notes) if order.parent else None
-        return _plan(order, recipe, data, parent, offerings, storage, settings, notes)
+        yield recipe, data
     except MillpondError as error:
         field = _FIELDS.get(type(error), "job")
         named = [index for index, path in enumerate(paths) if str(path) in str(error)]

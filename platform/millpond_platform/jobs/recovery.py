@@ -124,14 +124,16 @@ def _check_state(source: JobRow, request: RecoveryRequest) -> None:
     if not state.is_terminal:
         message = f"The job is still {state}. Wait for its end, or cancel it."
         raise ConflictError("job_not_finished", message)
-    if source.recovery and source.recovery.get("mode") and not request.mode:
-        message = f"It only evaluated. To train on, recover {source.recovery['sourceJobId']}."
-        raise ConflictError("nothing_to_recover", message)
-    if state is State.SUCCEEDED and source.steps_done == source.steps_planned and not request.mode:
-        message = (
-            "The job has made all its steps. To train its adapter further, submit with --from."
-        )
-        raise ConflictError("nothing_to_recover", message)
+    if not request.mode and (reason := why_nothing_to_train(source)):
+        raise ConflictError("nothing_to_recover", reason)
+
+
+def why_nothing_to_train(job: JobRow) -> str | None:
+    if job.recovery and job.recovery.get("mode"):
+        return f"It only evaluated. To train on, recover {job.recovery['sourceJobId']}."
+    if job.state == State.SUCCEEDED and job.steps_done == job.steps_planned:
+        return "The job has made all its steps. To train its adapter further, submit with --from."
+    return None
 
 
 def _checkpoint(folder: JobFolder, planned: Planned, name: str) -> Checkpoint:

@@ -32,11 +32,18 @@ class Service:
 
     @cached_property
     def review_secret(self) -> str:
-        """In the database, so that a review outlives a restart and suits every replica."""
+        return self._secret("review")
+
+    @cached_property
+    def session_secret(self) -> str:
+        return self._secret("session")
+
+    def _secret(self, name: str) -> str:
+        """In the database, so that what it signs outlives a restart and suits every replica."""
         with suppress(IntegrityError), self.database.writing() as session:
-            session.add(SecretRow(name="review", value=secrets.token_hex(32)))
+            session.add(SecretRow(name=name, value=secrets.token_hex(32)))
         with self.database.reading() as session:
-            return session.get_one(SecretRow, "review").value
+            return session.get_one(SecretRow, name).value
 
     def storage(self, team: str) -> Storage:
         return self._storage.under(f"teams/{team}")

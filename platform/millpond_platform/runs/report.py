@@ -1,62 +1,12 @@
 """What `millpond check` says of the data, before any held-out split."""
 
-from typing import Any, Literal
-
 import numpy as np
 
-from millpond_platform.contracts.common import Document
 from millpond_platform.data.dataset import Dataset
-from millpond_platform.data.rows import Place
 from millpond_platform.errors import DataError
+from millpond_platform.runs.findings import BadRow, LengthBand, Report, Shown, Summary
 from millpond_platform.runs.prepare import Checked, refusal
 from millpond_platform.runs.result import Failure
-
-
-class LengthBand(Document):
-    up_to: int
-    examples: int
-
-
-class Summary(Document):
-    shapes: list[str]
-    rows_read: int
-    rows: int
-    examples: int
-    tokens: int
-    trained_tokens: int
-    trimmed_rows: int
-    duplicate_rows: int
-    lengths: list[LengthBand]
-
-
-class Located(Document):
-    file: str
-    line: int
-    unit: str
-
-    @property
-    def place(self) -> Place:
-        return Place(self.file, self.line, self.unit)
-
-
-class BadRow(Located):
-    field: str | None
-    message: str
-
-
-class Shown(Located):
-    token_ids: list[int]
-    trained: list[Literal[0, 1]]
-
-
-class Report(Summary):
-    held_out: Summary | None
-    overlap: int
-    template_kwargs: dict[str, Any]
-    bad_rows: int
-    problems: list[BadRow]
-    shown: list[Shown]
-    error: Failure | None
 
 
 def report(checked: Checked, *, show: int, skip_bad_rows: bool) -> Report:

@@ -15,9 +15,10 @@ from millpond_platform.store.tables import KeyRow, new_id
 # A team's name is also a folder's and a header's value.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@+-]{0,99}")
 _KEYS = KeyRow.__table__.c
-_CALLER = select(_KEYS.team, _KEYS.user_id, _KEYS.is_operator).where(
-    _KEYS.secret_hash == bindparam("hash"), _KEYS.revoked_at.is_(None)
-)
+_HOLDERS = select(_KEYS.team, _KEYS.user_id, _KEYS.is_operator).where(_KEYS.revoked_at.is_(None))
+_CALLER = _HOLDERS.where(_KEYS.secret_hash == bindparam("hash"))
+_HOLDER = _HOLDERS.where(_KEYS.id == bindparam("id"))
+_KEY_ID = _CALLER.with_only_columns(_KEYS.id)
 
 
 @dataclass(frozen=True)
@@ -69,4 +70,15 @@ def revoke_key(database: Database, id_or_secret: str) -> KeyRow:
 
 def find_caller(database: Database, secret: bytes) -> Caller | None:
     found = database.rows(_CALLER, hash=sha256(secret))
+    return Caller(*found[0]) if found else None
+
+
+def find_key_id(database: Database, secret: bytes) -> str | None:
+    found = database.rows(_KEY_ID, hash=sha256(secret))
+    return found[0].id if found else None
+
+
+def find_holder(database: Database, key_id: str) -> Caller | None:
+    """For a session, which names its key and does not hold it."""
+    found = database.rows(_HOLDER, id=key_id)
     return Caller(*found[0]) if found else None
