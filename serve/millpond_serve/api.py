@@ -17,6 +17,7 @@ from millpond_platform.contracts.job import ApiError
 from millpond_platform.contracts.wire import refusal_of
 from millpond_platform.errors import RequestError
 from millpond_platform.jobs.service import Service
+from millpond_serve.console.site import add_console
 from millpond_serve.gate import DOCS_ASSETS, Gate
 from millpond_serve.refusals import error_response
 from millpond_serve.routes import files, jobs, operations, own, preparations, projects, training
@@ -39,6 +40,7 @@ def build_api(service: Service) -> FastAPI:
     for subject in (jobs, training, preparations, projects, files, own, operations):
         error = OpenAiError if subject is files else ApiError
         api.include_router(subject.router, responses={"default": {"model": error}})
+    add_console(api)
     api.add_middleware(Gate, service=service)
     api.exception_handler(RequestValidationError)(_refuse_parameter)
     api.exception_handler(HTTPException)(_refuse_route)

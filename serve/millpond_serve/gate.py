@@ -1,6 +1,7 @@
 """What every request passes before a route sees it: the key, the media types and the limits.
 
 It is closed by default, so a new route needs a key without anyone having to remember that.
+Under /console, and nowhere else, a session that was opened with a key stands for it.
 """
 
 import re
@@ -17,6 +18,7 @@ from millpond_platform.errors import RequestError
 from millpond_platform.jobs.admission import require_team
 from millpond_platform.jobs.service import Service
 from millpond_platform.store.keys import Caller, find_caller
+from millpond_serve.console import door
 from millpond_serve.refusals import error_response
 from millpond_serve.routing import look_up
 
@@ -44,15 +46,17 @@ class Gate:
                 await self._app(scope, receive, send)
             return
         path, headers = scope["path"], Headers(scope=scope)
-        has_answered = False
+        is_console, has_answered = door.leads_to_console(path), False
 
         async def sending(message: Message) -> None:
             nonlocal has_answered
             has_answered = True
-            await send(message)
+            await send(door.hardened(message, path) if is_console else message)
 
         try:
-            if path not in _OPEN and not path.startswith(f"{DOCS_ASSETS}/"):
+            if is_console:
+                await to_thread.run_sync(door.admit, self._service, scope)
+            elif path not in _OPEN and not path.startswith(f"{DOCS_ASSETS}/"):
                 scope["caller"] = await self._authenticate(headers)
                 _check_accept(headers)
             await self._app(scope, _limited(receive, headers, self._rule(path)), sending)
@@ -61,7 +65,8 @@ class Gate:
         except Exception as error:
             if has_answered:
                 raise
-            await error_response(path, error)(scope, receive, send)
+            refusal = door.refusal(scope, error) if is_console else error_response(path, error)
+            await refusal(scope, receive, sending)
 
     async def _authenticate(self, headers: Headers) -> Caller:
         scheme, _, secret = headers.get("authorization", "").partition(" ")
@@ -82,6 +87,10 @@ class Gate:
     def _rule(self, path: str) -> _BodyRule:
         if path == "/v1/files":
             return _BodyRule(self._service.settings.max_upload_bytes + _FORM_OVERHEAD, False)
+        if path == door.UPLOADS:  # a training file, a held-out one and a template
+            return _BodyRule(2 * (self._service.settings.max_upload_bytes + _FORM_OVERHEAD), False)
+        if door.leads_to_console(path):
+            return _BodyRule(_FORM_OVERHEAD, False)
         if path == "/v1/training/artifacts":
             return _BodyRule(LARGEST_ARTIFACT_BYTES)
         return _BodyRule(512 << 10 if path.startswith("/v1/model-projects") else 1 << 20)

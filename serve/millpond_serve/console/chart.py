@@ -1,0 +1,121 @@
+"""Lays out losses on a chart, in percent of its area, so that it fits a page of any width."""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+from statistics import fmean
+from typing import NamedTuple
+
+MOST_RUNS = 6  # the colours and dashes that can be told apart
+MOST_POINTS = 240
+_MOST_MARKERS = 24
+_MOST_TICKS = 6
+_LEAST_RATIO_FOR_LOGARITHMS = 30
+_WIDEST_RATIO = 1e6  # a loss may be 0, which has no logarithm
+
+
+class Point(NamedTuple):
+    step: int
+    loss: float
+
+
+class Tick(NamedTuple):
+    at: float
+    label: str
+
+
+class Marker(NamedTuple):
+    x: float
+    y: float
+    point: Point
+
+
+class Trace(NamedTuple):
+    """`line` and `band` are the `points` of an SVG polyline and polygon."""
+
+    line: str
+    band: str  # from the least to the greatest of what each point of a thinned line stands for
+    markers: list[Marker]
+
+
+class Chart(NamedTuple):
+    steps: list[Tick]
+    losses: list[Tick]
+    traces: list[Trace]
+    is_logarithmic: bool
+
+    @property
+    def is_thinned(self) -> bool:
+        return any(trace.band for trace in self.traces)
+
+
+class _Axis(NamedTuple):
+    low: float
+    high: float
+    ticks: list[float]
+    is_logarithmic: bool = False
+
+    def place(self, value: float) -> float:
+        scale = math.log if self.is_logarithmic else float
+        low, high, at = (scale(one) for one in (self.low, self.high, max(value, self.low)))
+        return round(100 * (at - low) / (high - low), 2)
+
+
+def draw(runs: Sequence[Sequence[Point]], last_step: int) -> Chart | None:
+    values = [point.loss for run in runs for point in run]
+    if not values:
+        return None
+    stride = max(_round_stride(last_step), 1)
+    across = _Axis(0, last_step, [n * stride for n in range(int(last_step / stride) + 1)])
+    up = _loss_axis(min(values), max(values))
+    return Chart(
+        steps=[Tick(across.place(step), _step_label(step)) for step in across.ticks],
+        losses=[Tick(round(100 - up.place(loss), 2), f"{loss:g}") for loss in up.ticks],
+        traces=[_trace(run, across, up) for run in runs],
+        is_logarithmic=up.is_logarithmic,
+    )
+
+
+def _trace(run: Sequence[Point], across: _Axis, up: _Axis) -> Trace:
+    def place(step: float, loss: float) -> tuple[float, float]:
+        return across.place(step), round(100 - up.place(loss), 2)
+
+    def written(points: list[tuple[float, float]]) -> str:
+        return " ".join("{},{}".format(*place(*point)) for point in points)
+
+    # Groups are fixed by the plan, so what is drawn does not shift while the run goes on.
+    width = math.ceil(across.high / MOST_POINTS) if len(run) > MOST_POINTS else 1
+    groups = [list(group) for _, group in groupby(run, lambda p: (p.step - 1) // width)]
+    spans = [(fmean(p.step for p in group), [p.loss for p in group]) for group in groups]
+    means = [(step, fmean(losses)) for step, losses in spans]
+    outline = [(step, max(losses)) for step, losses in spans]
+    outline += [(step, min(losses)) for step, losses in reversed(spans)]
+    return Trace(
+        line=written(means),
+        band=written(outline) if len(groups) < len(run) else "",
+        markers=[Marker(*place(*point), point) for point in run if len(run) <= _MOST_MARKERS],
+    )
+
+
+def _loss_axis(least: float, most: float) -> _Axis:
+    if most > max(least, 0) * _LEAST_RATIO_FOR_LOGARITHMS:
+        least = max(least, most / _WIDEST_RATIO)
+        powers = range(math.floor(math.log10(least)), math.ceil(math.log10(most)) + 1)
+        rounded = [first * 10.0**power for power in powers for first in (1, 3)]
+        low = max(one for one in rounded if one <= least or one == rounded[0])
+        high = min(one for one in rounded if one >= most)
+        ticks = rounded if high / low < 2_000 else rounded[::2]
+        return _Axis(low, high, [one for one in ticks if low <= one <= high], is_logarithmic=True)
+    stride = _round_stride(max(most - least, most / 100) or 1)
+    first = math.floor(least / stride)
+    ticks = [n * stride for n in range(first, max(math.ceil(most / stride), first + 1) + 1)]
+    return _Axis(ticks[0], ticks[-1], ticks)
+
+
+def _round_stride(span: float) -> float:
+    power = 10.0 ** math.floor(math.log10(span / _MOST_TICKS))
+    return next(first * power for first in (1, 2, 5, 10, 20) if span / first / power <= _MOST_TICKS)
+
+
+def _step_label(step: float) -> str:
+    return f"{step / 1000:,g}k" if step >= 1000 else f"{step:g}"

@@ -1,0 +1,116 @@
+"""The form for a new job. What was typed travels with each request, so no draft is stored."""
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+from urllib.parse import urlencode
+
+from pydantic.alias_generators import to_snake
+
+from millpond_platform.contracts.draft import Draft
+from millpond_platform.contracts.wire import parse
+from millpond_platform.errors import RequestError
+from millpond_platform.jobs import models
+from millpond_platform.jobs.orders import data_files
+from millpond_platform.jobs.planning import Order
+from millpond_platform.runs.request import complete_recipe
+from millpond_platform.store import owned
+from millpond_platform.store.tables import FileRow
+from millpond_serve.console.forms import cap, number
+from millpond_serve.console.job_fields import DATA_FIELDS, SETTINGS, TEMPLATE_FIELD, UPLOAD_FIELDS
+from millpond_serve.console.uploading import stored_template
+from millpond_serve.routing import Call
+
+_WORK_FIELDS = (*UPLOAD_FIELDS, "model", "skipBadRows", *(one.name for one in SETTINGS))
+_ORDER_FIELDS = ("name", "gpu", "maximumSpendUsd", "retentionDays")
+_REQUIRED = {"trainingFile": "Choose a file to train on.", "model": "Name a model."}
+_WITH_THEIR_SPACES = ("answerRegex",)
+
+
+@dataclass(frozen=True)
+class JobForm:
+    typed: dict[str, str]
+
+    @classmethod
+    def of(cls, given: Mapping[str, str]) -> Self:
+        typed = {
+            name: given[name] if name in _WITH_THEIR_SPACES else text
+            for name in (*_WORK_FIELDS, *_ORDER_FIELDS, "once")
+            if (text := given.get(name, "").strip())
+        }
+        return cls(typed)
+
+    def changed(self, **typed: str) -> Self:
+        return self.of(self.typed | typed)
+
+    def renewed(self) -> Self:
+        """`once` is the idempotency key: however often a form is sent, it makes one job."""
+        return self.changed(once=str(uuid.uuid4()))
+
+    @property
+    def query(self) -> str:
+        return urlencode(self.typed)
+
+    @property
+    def first_step(self) -> dict[str, str]:
+        return {name: text for name, text in self.typed.items() if name in _WORK_FIELDS}
+
+    @property
+    def second_step(self) -> dict[str, str]:
+        return {name: text for name, text in self.typed.items() if name in _ORDER_FIELDS}
+
+    def draft_to_price(self, call: Call) -> Draft:
+        return parse(Draft, self._work(call))
+
+    def draft_to_submit(self, call: Call) -> Draft:
+        typed, days = self.typed, self.typed.get("retentionDays")
+        order = {
+            "idempotencyKey": typed.get("once"),
+            "name": typed.get("name"),
+            "gpu": typed.get("gpu"),
+            "maximumSpendUsd": cap(typed),
+            "retentionDays": days and number(days, "retentionDays", "The number of days"),
+        }
+        return parse(Draft, self._work(call) | order)
+
+    def uploads(self, call: Call) -> dict[str, FileRow]:
+        """Without any that retention has deleted since, or that is another team's."""
+        with call.service.database.reading() as session:
+            found = {
+                field: owned.first(session, FileRow, call.team, FileRow.id == self.typed[field])
+                for field in UPLOAD_FIELDS
+                if field in self.typed
+            }
+        return {field: row for field, row in found.items() if row}
+
+    def order(self, call: Call) -> Order:
+        """For a look at the data, which must be had even of data that cannot be planned."""
+        draft, settings = self.draft_to_price(call), call.service.settings
+        flags = {to_snake(name): value for name, value in draft.settings.items()}
+        recipe = complete_recipe(None, "recipe", flags | {"model": draft.model}, lambda _: None)
+        model = models.locate(
+            models.preference_for(recipe.base_model.id, settings), settings, "model"
+        )
+        train, held_out = (data_files(self._find(call, field)) for field in DATA_FIELDS)
+        return Order(call.team, recipe, model, train, held_out)
+
+    def _find(self, call: Call, field: str) -> list[FileRow]:
+        with call.service.database.reading() as session:
+            names = filter(None, [self.typed.get(field)])
+            return [owned.find(session, FileRow, call.team, name, field=field) for name in names]
+
+    def _work(self, call: Call) -> dict[str, Any]:
+        for field, fix in _REQUIRED.items():
+            if field not in self.typed:
+                raise RequestError("invalid_request", fix, field)
+        settings: dict[str, Any] = {
+            one.name: number(text, one.name, one.label) if one.is_number else text
+            for one in SETTINGS
+            if (text := self.typed.get(one.name))
+        }
+        settings["skipBadRows"] = "skipBadRows" in self.typed
+        for upload in self._find(call, TEMPLATE_FIELD):
+            settings[TEMPLATE_FIELD] = stored_template(call, upload)
+        named = {name: self.typed.get(name) for name in (*DATA_FIELDS, "model")}
+        return named | {"settings": settings}

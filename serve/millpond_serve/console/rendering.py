@@ -1,0 +1,80 @@
+"""Turns templates into answers. Whatever goes into one is escaped."""
+
+import json
+from datetime import UTC, datetime
+from typing import Any, NamedTuple, Self
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from millpond_platform.contracts.wire import timestamp
+from millpond_platform.pricing.money import dollars
+from millpond_platform.pricing.wording import duration, phase_name, price
+from millpond_serve.console.session import HOME
+from millpond_serve.refusals import error_response
+
+_METRIC_NAMES = {
+    "exact": "Exact match",
+    "json": "Valid JSON",
+    "toolCall": "Right tool call",
+    "answer": "Right answer",
+}
+
+
+class Refusal(NamedTuple):
+    status: int
+    message: str
+    field: str | None
+
+    @classmethod
+    def of(cls, raised: BaseException) -> Self:
+        """As the API would word it, which logs an unexpected error and keeps its text back."""
+        answer = error_response(HOME, raised)
+        body = json.loads(bytes(answer.body))
+        return cls(answer.status_code, body["message"], body["details"].get("field"))
+
+
+def render(request: Request, page: str, refusal: Refusal | None = None, **shown: Any) -> Response:
+    scope = request.scope
+    shared = {
+        "member": scope.get("caller"),  # in Jinja, `caller` is taken
+        "session": scope.get("console_session"),
+        "path": scope["path"],
+    }
+    html = _TEMPLATES.get_template(page).render(shared | shown, refusal=refusal)
+    # A row may hold half of a surrogate pair.
+    return HTMLResponse(html.encode(errors="replace"), refusal.status if refusal else 200)
+
+
+def see(path: str) -> Response:
+    """After a POST too, so that a reload does not send it again."""
+    return RedirectResponse(path, 303)
+
+
+def _shortened(text: str, most: int) -> str:
+    if (excess := len(text) - most) <= most // 4:
+        return text
+    return f"{text[: most // 2]} [… {excess:,} characters …] {text[-most // 2 :]}"
+
+
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {
+    "dollars": dollars,
+    "duration": duration,
+    "grouped": "{:,}".format,
+    "loss": "{:.4f}".format,
+    "metric_name": lambda metric: _METRIC_NAMES.get(metric, metric),
+    "percent": "{:.0%}".format,
+    "phase_name": phase_name,
+    "price": price,
+    "shortened": _shortened,
+    "timestamp": timestamp,
+    "utc": lambda seconds: datetime.fromtimestamp(seconds, UTC),
+}

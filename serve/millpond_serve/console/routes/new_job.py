@@ -1,0 +1,121 @@
+"""A new job, in two steps: the data and the settings, and then the check, the price and the cap."""
+
+from fastapi import APIRouter
+from starlette.datastructures import FormData, UploadFile
+from starlette.responses import Response
+
+from millpond_platform.errors import InputError, MillpondError
+from millpond_platform.jobs import admission, drafting, models
+from millpond_platform.jobs.previewing import preview
+from millpond_serve.console import job_fields
+from millpond_serve.console.door import UPLOADS
+from millpond_serve.console.forms import Posted, texts
+from millpond_serve.console.job_fields import form_refusal, in_the_forms_words
+from millpond_serve.console.job_form import JobForm
+from millpond_serve.console.offers import price_draft
+from millpond_serve.console.rendering import Refusal, render, see
+from millpond_serve.console.routes.job import see_job
+from millpond_serve.console.uploading import LARGEST_TEMPLATE_BYTES, keep_upload
+from millpond_serve.routing import Call, Calling
+
+router = APIRouter(prefix=UPLOADS)
+
+_AT_FIRST = {"samples": "8"}  # with none, the job's page would have no replies to show
+_ALREADY_SENT = (
+    "This form has already made a job, with other choices; it is in the list of jobs. To make a "
+    "second one, submit again."
+)
+
+
+@router.get("")
+def show_settings(call: Calling) -> Response:
+    return _settings_page(call, JobForm.of(call.request.query_params or _AT_FIRST), None)
+
+
+@router.post("")
+async def upload(call: Calling, form: Posted) -> Response:
+    return await call.slowly(lambda _: _upload(call, form))
+
+
+@router.get("/review")
+async def show_review(call: Calling) -> Response:
+    form = JobForm.of(call.request.query_params)
+    if "once" not in form.typed:  # the address holds it, so that a reload keeps it
+        return _see_review(form)
+    return await call.slowly(lambda _: _review_page(call, form, None))
+
+
+@router.post("/review")
+async def submit(call: Calling, form: Posted) -> Response:
+    return await call.slowly(lambda _: _submit(call, JobForm.of(texts(form))))
+
+
+@router.post("/back")
+def go_back(form: Posted) -> Response:
+    typed = texts(form)
+    if typed.get("maximumSpendUsd") == typed.get("suggestedCap"):  # it was for the old settings
+        typed["maximumSpendUsd"] = ""
+    return see(f"{UPLOADS}?{JobForm.of(typed).changed(once='').query}")
+
+
+def _upload(call: Call, posted: FormData) -> Response:
+    form, refusal = JobForm.of(texts(posted)), None
+    for field in job_fields.UPLOAD_FIELDS:
+        file = posted.get(f"{field}Upload")
+        if isinstance(file, UploadFile) and file.filename:
+            try:
+                form = form.changed(**{field: keep_upload(call, field, file).id})
+            except InputError as error:  # the other files are kept all the same
+                refusal = refusal or form_refusal(error.at(field))
+    return _settings_page(call, form, refusal) if refusal else _see_review(form)
+
+
+def _submit(call: Call, form: JobForm) -> Response:
+    try:
+        submission = drafting.draft_submission(call.service, call.team, form.draft_to_submit(call))
+        return see_job(admission.submit(call.service, call.caller, submission).id)
+    except MillpondError as error:
+        refusal = form_refusal(error)
+        if error.code == "idempotency_conflict":
+            form, refusal = form.renewed(), refusal._replace(message=_ALREADY_SENT)
+        return _review_page(call, form, refusal)
+
+
+def _see_review(form: JobForm) -> Response:
+    return see(f"{UPLOADS}/review?{form.renewed().query}")
+
+
+def _settings_page(call: Call, form: JobForm, refusal: Refusal | None) -> Response:
+    settings = call.service.settings
+    return render(
+        call.request,
+        "new_job.html",
+        refusal,
+        form=form,
+        uploads=form.uploads(call),
+        most_data_bytes=settings.max_upload_bytes,
+        most_template_bytes=LARGEST_TEMPLATE_BYTES,
+        models=[candidate.id for candidate in models.candidates(settings)],
+        main_settings=job_fields.MAIN_SETTINGS,
+        more_settings=job_fields.MORE_SETTINGS,
+    )
+
+
+def _review_page(call: Call, form: JobForm, refusal: Refusal | None) -> Response:
+    try:
+        seen, offers = preview(call.service, form.order(call)), None
+        if not seen.report.error:
+            offers = price_draft(call.service, call.caller, form.draft_to_price(call))
+    except MillpondError as error:
+        return _settings_page(call, form, form_refusal(error))
+    return render(
+        call.request,
+        "review.html",
+        refusal,
+        form=form,
+        uploads=form.uploads(call),
+        seen=seen,
+        offers=offers,
+        notes=dict.fromkeys([*seen.notes, *(offers.quote.notes if offers else ())]),
+        reworded=in_the_forms_words,
+    )

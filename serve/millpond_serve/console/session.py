@@ -1,0 +1,56 @@
+"""The session: one signed cookie, so that a replica has nothing to remember."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass, field
+
+from itsdangerous import BadData, URLSafeTimedSerializer
+from starlette.requests import Request
+from starlette.responses import Response
+
+from millpond_platform.jobs.service import Service
+
+HOME = "/console"
+COOKIE = "millpond_session"
+LIFETIME_SECONDS = 12 * 3600
+
+
+@dataclass(frozen=True)
+class Session:
+    """One with no key is for the sign-in form, which needs a token like any other."""
+
+    key_id: str | None = None
+    csrf_token: str = field(default_factory=lambda: secrets.token_urlsafe(24))
+
+
+def read_session(service: Service, request: Request) -> Session | None:
+    try:
+        signed = request.cookies.get(COOKIE, "")
+        return Session(*_signer(service).loads(signed, max_age=LIFETIME_SECONDS))
+    except BadData:
+        return None
+
+
+def keep_session(request: Request, response: Response, session: Session) -> Response:
+    response.set_cookie(
+        COOKIE,
+        _signer(request.app.state.service).dumps([session.key_id, session.csrf_token]),
+        max_age=LIFETIME_SECONDS,
+        path=HOME,
+        secure=_is_behind_tls(request),
+        httponly=True,
+        samesite="lax",  # so that a link to a job opens it
+    )
+    return response
+
+
+def _signer(service: Service) -> URLSafeTimedSerializer:
+    return URLSafeTimedSerializer(
+        service.session_secret, signer_kwargs={"digest_method": hashlib.sha256}
+    )
+
+
+def _is_behind_tls(request: Request) -> bool:
+    """A browser names its origin when it posts, so a proxy that says nothing is seen through."""
+    schemes = [request.headers.get(name, "") for name in ("x-forwarded-proto", "origin")]
+    return any(scheme.startswith("https") for scheme in (request.scope["scheme"], *schemes))

@@ -1,0 +1,157 @@
+"""The console in a real Chromium, against the real application, with a script in Ray's place."""
+
+import re
+import tarfile
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from millpond_platform.store.keys import revoke_key
+from support.console import MARKUP, finish_with_replies, running_chromium
+
+SIMULATED = Path(__file__).parents[2] / "examples/simulated-cluster.yaml"
+JOB = {"model": "tiny", "max_usd": 5, "epochs": 1, "batch_size": 2}
+_PATIENCE_MILLISECONDS = 120_000
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=_PATIENCE_MILLISECONDS)
+    with running_chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def open_console(browser):
+    """Signs in by keyboard. A script's error, or a breach of the policy, fails the test."""
+    contexts, faults = [], []
+
+    def note(message):
+        if message.type == "error" and "Failed to load resource" not in message.text:
+            faults.append(message.text)
+
+    def start(member, **options):
+        contexts.append(browser.new_context(base_url=member.url, **options))
+        page = contexts[-1].new_page()
+        page.set_default_timeout(_PATIENCE_MILLISECONDS)
+        page.on("console", note)
+        page.on("pageerror", faults.append)
+        page.on("request", lambda sent: sent.url.startswith(member.url) or faults.append(sent.url))
+        page.goto("/")
+        expect(page.get_by_label("API key")).to_be_focused()
+        page.keyboard.type(member.key)
+        page.keyboard.press("Enter")
+        page.wait_for_url("**/console")
+        return page
+
+    yield start
+    for context in contexts:
+        context.close()
+    assert not faults
+
+
+def tab_to(page, target):
+    for _ in range(40):
+        page.keyboard.press("Tab")
+        if target.evaluate("element => element === document.activeElement"):
+            return
+    pytest.fail(f"The keyboard does not reach {target}.")
+
+
+def fits_the_window(page):
+    """A card clips what is too wide for it, so the page's own width would not tell."""
+    return page.evaluate(
+        """[document.documentElement, ...document.querySelectorAll(".card")]
+            .every(box => box.scrollWidth <= box.clientWidth)"""
+    )
+
+
+def test_from_a_file_to_an_adapter_on_a_phone(start_pond, open_console, sums):
+    pond = start_pond(cluster=SIMULATED)
+    page = open_console(pond.ann, viewport={"width": 360, "height": 700})
+    page.get_by_role("link", name="Make a job").click()
+    page.get_by_label("Training data").set_input_files(sums)
+    page.get_by_label("Model", exact=True).fill("tiny")
+    page.get_by_label("Epochs").fill("1")
+    assert fits_the_window(page)
+    page.keyboard.press("Enter")
+
+    expect(page.locator(".example mark").first).to_have_text("0<|im_end|>")
+    cap, offerings = page.get_by_label("Cap, in dollars"), page.get_by_role("radio")
+    suggested = cap.input_value()
+    offerings.last.check()
+    assert cap.input_value() == offerings.last.get_attribute("data-cap") != suggested
+    cap.fill("7")
+    offerings.nth(1).check()
+    expect(cap).to_have_value("7")
+    page.get_by_label("Name").fill(MARKUP + "W" * 100)
+    assert fits_the_window(page)
+    page.get_by_role("button", name="Submit the job").dblclick()
+    page.wait_for_url("**/jobs/job-*")
+    page.reload()
+    [named] = pond.ann.client.jobs()
+
+    pond.ray.cloud.launch(pond.ray.stock().offerings[0].pool)
+    pond.tick()
+    pond.tick()
+    finish_with_replies(pond.attempt(named.job))
+    pond.tick(10)
+    expect(page.locator(".state")).to_have_text("Succeeded")
+    expect(page.locator(".reply.before pre")).to_have_text(f"No {MARKUP}")
+    expect(page.locator("#held-out-loss circle")).to_have_count(2)
+    assert page.title().startswith(MARKUP)
+    assert fits_the_window(page)
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download the adapter").click()
+    with tarfile.open(download.value.path()) as archive:
+        assert any(name.endswith("adapter_model.safetensors") for name in archive.getnames())
+    for path in ("/console", f"/console/compare?job={named.job.id}"):
+        page.goto(path)
+        assert fits_the_window(page)
+
+
+def test_live_pages_leave_the_keyboard_alone(pond, open_console, sums):
+    job = pond.ann.client.submit(sums, name="first", **JOB)
+    pond.tick()
+    attempt, page = pond.attempt(job), open_console(pond.ann, color_scheme="dark")
+    box = page.get_by_label("Compare first")
+    tab_to(page, box)
+    page.keyboard.press("Space")
+    second = pond.ann.client.submit(sums, name="second", **JOB)
+    attempt.train(1, 2)
+    pond.tick(10)
+    expect(page.locator("tbody .name")).to_have_text(["second", "first"])
+    expect(page.locator(f"#{job.id}")).to_contain_text("2 of 6 steps")
+    expect(box).to_be_checked()
+    expect(box).to_be_focused()
+    page.get_by_label("Compare second").check()
+    page.get_by_role("button", name="Compare ticked jobs").click()
+    expect(page.locator("#training-loss polyline")).to_have_count(2)
+    pond.ann.client.cancel(second.id)
+
+    page.get_by_role("link", name="first").click()
+    tab_to(page, page.get_by_role("button", name="Cancel…"))
+    page.keyboard.press("Enter")
+    confirm = page.get_by_role("button", name="Cancel the job")
+    page.keyboard.press("Tab")
+    attempt.step(3, 4)
+    attempt.save(4)
+    pond.tick(10)
+    expect(page.locator("#training-loss circle")).to_have_count(4)
+    expect(page.locator("#figures")).to_contain_text(re.compile(r"\$0\.02\s+of a \$5\.00 cap"))
+    expect(confirm).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.locator(".state")).to_have_text("Cancelling")
+
+    attempt.die()
+    pond.tick()
+    page.get_by_label("Cap, in dollars").fill("2")
+    page.keyboard.press("Enter")
+    expect(page.locator(".byline")).to_contain_text(f"From step 4 of {job.id}")
+
+    page.context.set_offline(True)
+    expect(page.locator("#activity")).to_contain_text("not answering")
+    revoke_key(pond.service.database, pond.ann.key)
+    page.context.set_offline(False)
+    expect(page.get_by_role("heading", name="Sign in")).to_be_visible()

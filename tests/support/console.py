@@ -1,0 +1,93 @@
+"""Visitors to the console: one that only speaks HTTP, and a real Chromium."""
+
+import os
+import shutil
+from contextlib import contextmanager
+from html.parser import HTMLParser
+
+import httpx
+import pytest
+
+from millpond_platform.runs import events
+
+MARKUP = '<img src=x onerror="document.title=1">{{ 7*7 }}'
+_QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--disable-gpu",
+    "--no-first-run",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+class Page(HTMLParser):
+    """`fields` are what its forms would send if nothing were typed."""
+
+    def __init__(self, response):
+        super().__init__()
+        self.status, self.url, self.response = response.status_code, response.url, response
+        self.tags, self.fields, self._words = [], {}, []
+        self.feed(response.text)
+        self.text = " ".join("".join(self._words).split())
+
+    def handle_starttag(self, tag, attrs):
+        has = dict(attrs)
+        self.tags.append((tag, has))
+        is_off = has.get("type") in ("checkbox", "radio") and "checked" not in has
+        if tag == "input" and has.get("type") != "file" and not is_off:
+            self.fields[has["name"]] = has.get("value", "on")
+
+    def handle_data(self, data):
+        self._words.append(data)
+
+    @property
+    def faulty_fields(self):
+        return [has["id"] for _, has in self.tags if "aria-invalid" in has]
+
+
+class Visitor:
+    def __init__(self, url):
+        self.http = httpx.Client(base_url=url, follow_redirects=True, timeout=120)
+
+    def get(self, path):
+        return Page(self.http.get(path))
+
+    def send(self, page, path, files=None, **typed):
+        return Page(self.http.post(path, data=page.fields | typed, files=files))
+
+    def sign_in(self, key):
+        return self.send(self.get("/console/sign-in"), "/console/sign-in", key=key)
+
+
+def finish_with_replies(attempt, after="7", first=1):
+    """Of a run whose one sample was wrong before, and is `after` at the end."""
+
+    def measured(step, loss, generated):
+        reply = events.Reply(prompt=f"Add {MARKUP}", expected="7", generated=generated)
+        evaluated = events.Evaluated(step=step, loss=loss, seconds=1)
+        return evaluated, events.Sampled(step=step, replies=[reply])
+
+    steps = attempt.run.plan.schedule.steps
+    attempt.train(first, steps)
+    attempt.emit(*measured(0, 2.5, f"No {MARKUP}"), *measured(steps, 1, after))
+    attempt.publish(steps)
+    attempt.end()
+
+
+@contextmanager
+def running_chromium():
+    if not (program := shutil.which("chromium")):
+        if os.environ.get("MILLPOND_TESTS_NEED_CHROMIUM") == "1":
+            pytest.fail("chromium is not on the PATH.")
+        pytest.skip("chromium is not on the PATH.")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=_QUIET)
+        try:
+            yield browser
+        finally:
+            browser.close()
