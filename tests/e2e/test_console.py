@@ -12,7 +12,7 @@ from support.console import MARKUP, finish_with_replies, running_chromium
 
 SIMULATED = Path(__file__).parents[2] / "examples/simulated-cluster.yaml"
 JOB = {"model": "tiny", "max_usd": 5, "epochs": 1, "batch_size": 2}
-_PATIENCE_MILLISECONDS = 120_000
+_PATIENCE_MILLISECONDS = 60_000
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +67,10 @@ def fits_the_window(page):
     )
 
 
-def test_from_a_file_to_an_adapter_on_a_phone(start_pond, open_console, sums):
-    pond = start_pond(cluster=SIMULATED)
+def test_from_a_file_to_an_adapter_on_a_phone(start_pond, open_console, sums, tmp_path):
+    dear = tmp_path / "dear.yaml"  # so that the offerings' caps differ by more than a cent
+    dear.write_text(re.sub(r'(usd: ")', r"\g<1>1", SIMULATED.read_text()))
+    pond = start_pond(cluster=dear)
     page = open_console(pond.ann, viewport={"width": 360, "height": 700})
     page.get_by_role("link", name="Make a job").click()
     page.get_by_label("Training data").set_input_files(sums)

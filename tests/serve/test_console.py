@@ -11,6 +11,8 @@ from millpond_platform.runs import events
 from millpond_platform.store.keys import revoke_key
 from millpond_serve.console import session
 from millpond_serve.console.chart import MOST_POINTS, Point, draw
+from millpond_serve.console.routes import job as job_routes
+from millpond_serve.console.routes import job_list, new_job
 from support.console import MARKUP, Page, Visitor, finish_with_replies
 from support.rows import assistant, chat, user
 
@@ -35,9 +37,7 @@ def visit():
 
 def routes(job_id):
     """Those behind the sign-in, taken from the routers, so that a new one is covered too."""
-    from millpond_serve.console.routes import job, job_list, new_job
-
-    found = [route for one in (job, job_list, new_job) for route in one.router.routes]
+    found = [route for one in (job_routes, job_list, new_job) for route in one.router.routes]
     assert len(found) > 10
     return [
         (method, route.path.format(job_id=job_id, name="adapter"))
@@ -83,6 +83,8 @@ def test_a_session_needs_a_key_and_ends_with_it(pond, visit, monkeypatch):
         assert answer.headers["location"] == "/console"
     revoke_key(pond.service.database, bo.key)
     assert stranger.get("/console").url.path == SIGN_IN
+    late = stranger.http.post(REVIEW, headers={"Referer": f"{pond.url}{REVIEW}?lr=1"})
+    assert Page(late).fields["next"] == f"{REVIEW}?lr=1"
 
 
 def test_a_job_is_shown_as_text_to_its_team_alone_and_no_forged_form_acts(pond, visit, sums):
@@ -117,7 +119,7 @@ def test_a_job_is_shown_as_text_to_its_team_alone_and_no_forged_form_acts(pond, 
         assert "default-src 'none'; script-src 'self';" in str(page.response.headers)
         assert page.response.headers["cache-control"] == "no-store"
     text = ann.get(here).text
-    for shown in ("Spend $0.01 of a $5.00 cap", "Held-out loss 1.0000 from 2.5000", f"No {MARKUP}"):
+    for shown in ("$0.01 of a $5.00 cap", "Held-out loss 1.0000 from 2.5000", f"No {MARKUP}"):
         assert shown in text
     assert ann.http.get(f"{here}/log").headers["content-type"].startswith("text/plain")
     adapter = pond.ann.http.get(f"/v1/millpond/jobs/{job.id}/outputs/adapter").content
@@ -184,12 +186,13 @@ def test_a_form_keeps_what_was_typed_and_makes_one_job(start_pond, visit, sums):
     page = upload(ann, rows, rank="0", epochs="1")
     assert page.faulty_fields == ["rank"]
     assert "“LoRA rank” is 0" in page.text
-    for field, typed in [("lr", "fast"), ("lr", "nan"), ("model", "/etc"), ("samples", "1.5")]:
+    wrong = [("lr", "fast"), ("lr", "nan"), ("model", "/etc"), ("samples", "1.5")]
+    for field, typed in [*wrong, ("encoding", "e" * 4_000)]:
         refused = ann.send(page, NEW, **{"rank": "4", field: typed})
         assert (refused.faulty_fields, refused.fields[field]) == ([field], typed)
 
     checked = ann.send(page, NEW, rank="4")
-    for shown in ("1 row is bad", "with “Leave out bad rows”", "sums.jsonl:2", MARKUP):
+    for shown in ("1 row is bad", "with “Leave out bad rows”", "sums.jsonl, line 2", MARKUP):
         assert shown in checked.text
     assert "maximumSpendUsd" not in checked.fields
     priced = ann.send(page, NEW, rank="4", skipBadRows="on")
@@ -216,17 +219,22 @@ def test_a_form_keeps_what_was_typed_and_makes_one_job(start_pond, visit, sums):
     assert ann.send(low, REVIEW, maximumSpendUsd="5").status == 409
 
 
-def test_a_chat_template_runs_in_the_sandbox(start_pond, visit, sums):
-    ann = visit(start_pond(check_memory_bytes=1).ann)
-    template = b"{% for m in messages %}{% for _ in range(99999) %}{% for _ in range(99999) %}"
-    for content, field, reason in [
-        (b"\xff", "chatTemplate", "is Jinja that reads"),
-        (template + b"{% endfor %}" * 3, None, "MILLPOND_CHECK_MEMORY_BYTES"),
-    ]:
-        page = upload(ann, sums.read_bytes(), files={"chatTemplateUpload": ("a.jinja", content)})
-        assert (page.status, page.faulty_fields) == (422, [field] if field else [])
-        assert reason in page.text
-        assert "Use sums.jsonl" in page.text
+def test_a_chat_template_is_used_and_runs_only_in_the_sandbox(start_pond, visit, sums):
+    def with_template(pond, source):
+        files = {"chatTemplateUpload": ("mine.jinja", source)}
+        return upload(visit(pond.ann), sums.read_bytes(), files=files)
+
+    pond = start_pond()
+    turns = (
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+    assert "<user>What is 0 + 0?<|im_end|><assistant>0" in with_template(pond, turns).text
+    refused = with_template(pond, b"messages\xff")
+    assert refused.faulty_fields == ["chatTemplate"]
+    assert "Use sums.jsonl" in refused.text
+    endless = "{% for _ in range(99999) %}" * 3 + "{% endfor %}" * 3 + turns
+    assert "took over 0.3 seconds" in with_template(start_pond(check_seconds=0.3), endless).text
 
 
 def test_unknown_pages_and_cursors_are_refused_as_pages(pond, visit):

@@ -1,5 +1,6 @@
 """The gate's rules for the console: who may come in, and how every answer goes out."""
 
+import re
 from urllib.parse import quote, urlencode
 
 from starlette.datastructures import MutableHeaders
@@ -15,6 +16,7 @@ from millpond_serve.console.rendering import Refusal, render, see
 from millpond_serve.console.session import HOME, read_session
 
 ASSETS, SIGN_IN, UPLOADS = f"{HOME}/assets", f"{HOME}/sign-in", f"{HOME}/new"
+_ORIGIN = re.compile("^https?://[^/]*")
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -61,7 +63,13 @@ def refusal(scope: Scope, raised: BaseException) -> Response:
         refused = refused._replace(status=403)
     if refused.status != 401:
         return render(request, "refused.html", refused)
-    query = scope["query_string"].decode("latin-1")
-    wanted = f"{quote(scope['path'])}?{query}".removesuffix("?")
-    is_elsewhere = request.method == "GET" and wanted != HOME
-    return see(f"{SIGN_IN}?{urlencode({'next': wanted})}" if is_elsewhere else SIGN_IN)
+    wanted = _page_to_return_to(request)
+    return see(SIGN_IN if wanted in ("", HOME) else f"{SIGN_IN}?{urlencode({'next': wanted})}")
+
+
+def _page_to_return_to(request: Request) -> str:
+    """For a form, the page that it was on, whose address has the job's settings."""
+    if request.method != "GET":
+        return _ORIGIN.sub("", request.headers.get("referer", ""))
+    query = request.scope["query_string"].decode("latin-1")
+    return f"{quote(request.scope['path'])}?{query}".removesuffix("?")

@@ -26,6 +26,7 @@ _WORK_FIELDS = (*UPLOAD_FIELDS, "model", "skipBadRows", *(one.name for one in SE
 _ORDER_FIELDS = ("name", "gpu", "maximumSpendUsd", "retentionDays")
 _REQUIRED = {"trainingFile": "Choose a file to train on.", "model": "Name a model."}
 _WITH_THEIR_SPACES = ("answerRegex",)
+_LONGEST_QUERY = 3_000  # proxies refuse much longer headers
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ class JobForm:
     @property
     def query(self) -> str:
         return urlencode(self.typed)
+
+    def require_short(self) -> None:
+        if len(self.query) > _LONGEST_QUERY:
+            longest = max(self.typed, key=lambda name: len(self.typed[name]))
+            message = "This is too long for the form. Shorten it, or use `millpond submit`."
+            raise RequestError("invalid_request", message, longest)
 
     @property
     def first_step(self) -> dict[str, str]:

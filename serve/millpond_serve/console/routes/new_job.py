@@ -67,6 +67,10 @@ def _upload(call: Call, posted: FormData) -> Response:
                 form = form.changed(**{field: keep_upload(call, field, file).id})
             except InputError as error:  # the other files are kept all the same
                 refusal = refusal or form_refusal(error.at(field))
+    try:
+        form.require_short()
+    except InputError as error:
+        refusal = refusal or form_refusal(error)
     return _settings_page(call, form, refusal) if refusal else _see_review(form)
 
 
