@@ -67,10 +67,8 @@ def fits_the_window(page):
     )
 
 
-def test_from_a_file_to_an_adapter_on_a_phone(start_pond, open_console, sums, tmp_path):
-    dear = tmp_path / "dear.yaml"  # so that the offerings' caps differ by more than a cent
-    dear.write_text(re.sub(r'(usd: ")', r"\g<1>1", SIMULATED.read_text()))
-    pond = start_pond(cluster=dear)
+def test_from_a_file_to_an_adapter_on_a_phone(start_pond, open_console, sums):
+    pond = start_pond(cluster=SIMULATED)
     page = open_console(pond.ann, viewport={"width": 360, "height": 700})
     page.get_by_role("link", name="Make a job").click()
     page.get_by_label("Training data").set_input_files(sums)
@@ -80,12 +78,12 @@ def test_from_a_file_to_an_adapter_on_a_phone(start_pond, open_console, sums, tm
     page.keyboard.press("Enter")
 
     expect(page.locator(".example mark").first).to_have_text("0<|im_end|>")
-    cap, offerings = page.get_by_label("Cap, in dollars"), page.get_by_role("radio")
-    suggested = cap.input_value()
-    offerings.last.check()
-    assert cap.input_value() == offerings.last.get_attribute("data-cap") != suggested
+    cap = page.get_by_label("Cap, in dollars")
+    suggested, dearest = cap.input_value(), page.get_by_role("radio", name="sim-h100-2")
+    dearest.check()
+    assert cap.input_value() == dearest.get_attribute("data-cap") != suggested
     cap.fill("7")
-    offerings.nth(1).check()
+    page.get_by_role("radio", name="sim-l4-1").check()
     expect(cap).to_have_value("7")
     page.get_by_label("Name").fill(MARKUP + "W" * 100)
     assert fits_the_window(page)
@@ -94,7 +92,7 @@ def test_from_a_file_to_an_adapter_on_a_phone(start_pond, open_console, sums, tm
     page.reload()
     [named] = pond.ann.client.jobs()
 
-    pond.ray.cloud.launch(pond.ray.stock().offerings[0].pool)
+    pond.ray.cloud.launch("sim-l4-1")
     pond.tick()
     pond.tick()
     finish_with_replies(pond.attempt(named.job))

@@ -108,8 +108,9 @@ def test_a_job_is_shown_as_text_to_its_team_alone_and_no_forged_form_acts(pond, 
     assert "sums.jsonl" not in borrowed.text
 
     pond.attempt(job).emit(events.Note(text=MARKUP))
-    finish_with_replies(pond.attempt(job))
     pond.tick(10)
+    finish_with_replies(pond.attempt(job))
+    pond.tick()
     lost = f"/console/jobs/{MARKUP}"
     for path in ("/console", here, f"/console/compare?job={job.id}", lost):
         page = ann.get(path)
@@ -200,7 +201,7 @@ def test_a_form_keeps_what_was_typed_and_makes_one_job(start_pond, visit, sums):
     offerings = pond.ray.stock().offerings
     assert all(one.id in priced.text for one in offerings)
     assert float(priced.fields["maximumSpendUsd"]) > 0
-    assert not pond.ann.client.jobs()
+    assert not list(pond.ann.client.jobs())
 
     two = next(one.id for one in offerings if one.gpu_count == 2)
     low = ann.send(priced, REVIEW, maximumSpendUsd="0.000001", name="Monday", gpu=two)
