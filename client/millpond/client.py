@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
@@ -10,10 +11,11 @@ from urllib.parse import quote
 
 from pydantic.alias_generators import to_camel
 
-from millpond import parents
+from millpond import finished, parents
 from millpond.connection import Connection
 from millpond.download import download_outputs
 from millpond.recovery import recovery_request
+from millpond.sweep import cap_of_each
 from millpond_platform.contracts.canonical import file_sha256
 from millpond_platform.contracts.compute import Catalog, Objective
 from millpond_platform.contracts.estimate import Estimate
@@ -33,9 +35,10 @@ from millpond_platform.contracts.quote import Identity, Quote, Usage
 from millpond_platform.contracts.recipe import AdapterMode
 from millpond_platform.contracts.recovery import MOST_SECONDS
 from millpond_platform.contracts.submission import Submission
-from millpond_platform.errors import ConflictError, DataError, ServiceError
+from millpond_platform.errors import ConflictError, DataError, MillpondError, ServiceError
 from millpond_platform.runs.lineage import adapter_folder, read_folder
 from millpond_platform.runs.result import Result
+from millpond_platform.scoring.comparison import Comparison, RankedBy, compare
 
 __all__ = ["Client", "Job"]
 
@@ -83,7 +86,10 @@ class Options(TypedDict, total=False):
     precision: Literal["auto", "bf16", "fp32"]
     quantize: Literal["nf4"]
     checkpoint_every: int
+    eval_every: int
+    publish: Literal["last", "best"]
     samples: int
+    answer_regex: str
     reference: bool
     deterministic: bool
     resume_from: str
@@ -152,6 +158,31 @@ class Client:
         submission = self._submission(data, max_usd, options)
         return self._connection.post(Job, "/v1/training/jobs", json=submission.wire())
 
+    def sweep(
+        self, data: Data, rates: Sequence[float], *, max_usd: float, **options: Unpack[Options]
+    ) -> list[Job]:
+        """A job for each learning rate, which share `max_usd`. If one is refused, none is left."""
+        cap, submissions = cap_of_each(rates, max_usd), []
+        files = [data] if isinstance(data, str | PathLike | File) else data
+        uploads = [file if isinstance(file, File) else self.upload(file) for file in files]
+        for rate in rates:
+            name = f"{(options.get('name') or uploads[0].filename)[:170]} lr={rate:g}"
+            own = options | Options(lr=rate, name=name)
+            if key := options.get("idempotency_key"):
+                own["idempotency_key"] = f"{key}:{rate!r}"
+            submissions.append(self._submission(uploads, cap, own))
+        jobs = []
+        with ExitStack() as undo:
+            for submission in submissions:
+                jobs.append(self._connection.post(Job, "/v1/training/jobs", json=submission.wire()))
+                undo.callback(self._withdraw, jobs[-1].id)
+            undo.pop_all()
+        return jobs
+
+    def compare(self, job_ids: Sequence[str], by: RankedBy = "loss") -> Comparison:
+        """Ranks jobs that were scored on the same held-out rows."""
+        return compare([finished.of_job(self, one) for one in dict.fromkeys(job_ids)], by)
+
     def job(self, job_id: str) -> Job:
         return self._connection.get(Job, _route(job_id))
 
@@ -179,6 +210,13 @@ class Client:
     def result(self, job_id: str) -> Result:
         """The `result.json` of a job that has ended: its losses, and its replies."""
         return self._connection.get(Result, _route(job_id, "/outputs/result", "millpond"))
+
+    def metrics(self, job_id: str) -> bytes:
+        """The `metrics.jsonl` of a job that has ended."""
+        with self._connection.stream(
+            "GET", _route(job_id, "/outputs/metrics", "millpond")
+        ) as reply:
+            return reply.read()
 
     def watch(self, job_id: str) -> Iterator[tuple[Job, list[JobLog]]]:
         """The job and its new log lines, every second, until it has ended."""
@@ -224,7 +262,11 @@ class Client:
         evaluation_gpu: str | None = None,
         idempotency_key: str | None = None,
     ) -> Job:
-        """A new job, which goes on from a checkpoint of one that has ended: by default its last."""
+        """A new job, which goes on from a checkpoint of one that has ended: by default its last.
+        `checkpoint` is an id, or "best"."""
+        if checkpoint == "best" and not (checkpoint := self.result(job_id).best_checkpoint):
+            message = f"{job_id} took no validation loss as it ran, so none is best. Leave it out."
+            raise ConflictError("no_checkpoint", message)
         asked = {
             "idempotencyKey": idempotency_key or str(uuid.uuid4()),
             "maximumSpendUsd": max_usd,
@@ -244,6 +286,10 @@ class Client:
         if not listed.receipt.outputs:
             raise ConflictError("no_outputs", f"{job_id} ended before it ran, and made nothing.")
         return download_outputs(self._connection, listed, Path(out).expanduser())
+
+    def _withdraw(self, job_id: str) -> None:
+        with suppress(MillpondError):  # the refusal is what the caller must hear of
+            self.cancel(job_id)
 
     def _control(self, job_id: str, action: str) -> Job:
         while True:  # a job changes its state only so many times

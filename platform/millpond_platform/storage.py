@@ -48,6 +48,9 @@ class Storage:
     def exists(self, name: str) -> bool:
         return bool(self.filesystem.get_file_info(self._path(name)).type != fs.FileType.NotFound)
 
+    def is_folder(self, name: str) -> bool:
+        return bool(self.filesystem.get_file_info(self._path(name)).type == fs.FileType.Directory)
+
     def names_in(self, folder: str) -> list[str]:
         entries = self.filesystem.get_file_info(
             fs.FileSelector(self._path(folder), allow_not_found=True)

@@ -12,19 +12,6 @@ from support.cluster import wait_until
 
 
 @pytest.fixture
-def command(pond, millpond, monkeypatch):
-    monkeypatch.setenv("MILLPOND_URL", f"{pond.url}/")
-    monkeypatch.setenv("MILLPOND_API_KEY", f"{pond.ann.key}\r\n")
-    monkeypatch.setenv("MILLPOND_HOME", str(pond.service.settings.home))
-
-    def call(*arguments):
-        status, out, _ = millpond(*arguments, "--json")
-        return status, json.loads(out)
-
-    return call
-
-
-@pytest.fixture
 def finished(pond, sums):
     job = pond.ann.client.submit(sums, model="tiny", max_usd=1, name="[red]x\x1b[2J\ny")
     pond.tick()

@@ -78,7 +78,8 @@ def test_a_job_from_the_queue_to_its_receipt(pond, submit):
     listed = pond.ann.ponder.training.outputs(job.id)
     *outputs, own = listed["outputs"]
     sealed_receipt = listed["receipt"]
-    assert [one["kind"] for one in outputs] == ["checkpoint", "adapter", "metrics", "metrics"]
+    kinds = ["checkpoint", "adapter", "metrics", "metrics", "evaluation"]
+    assert [one["kind"] for one in outputs] == kinds
     assert sealed_receipt["outputs"] == [
         {key: one[key] for key in ("id", "contentHash")} for one in outputs
     ]

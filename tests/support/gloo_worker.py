@@ -13,22 +13,22 @@ from millpond_train.control import Control
 from millpond_train.engine import Engine
 
 # A run named so has no time left once its second worker, alone, has scored one micro-batch.
-_has_time_for, _summed_loss = Control._has_time_for, Engine.summed_loss
+_has_time_for, _losses = Control._has_time_for, Engine.losses
 
 
-def summed_loss(engine, examples, check_time):
+def losses(engine, examples, check_time):
     def check_then_run_late():
         check_time()
         if "late on one" in folder and engine.rank == 1:
             Control._has_time_for = lambda *_: False
 
     try:
-        return _summed_loss(engine, examples, check_then_run_late)
+        return _losses(engine, examples, check_then_run_late)
     finally:
         Control._has_time_for = _has_time_for
 
 
-Engine.summed_loss = summed_loss
+Engine.losses = losses
 dist.init_process_group("gloo", timeout=timedelta(seconds=120))
 outcomes = []
 for folder, attempt in json.loads(sys.argv[1]):

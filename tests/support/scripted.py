@@ -10,6 +10,7 @@ from millpond_platform.jobs.lifecycle import Observation, RayJob
 from millpond_platform.pricing.offerings import Node, Pool, Stock, local_stock
 from millpond_platform.runs import events
 from millpond_platform.runs.folder import RunFolder
+from millpond_platform.scoring.judge import judge
 from support.runs import CPU
 
 
@@ -53,6 +54,35 @@ class ScriptedAttempt:
         self.emit(
             events.Published(step=step, adapter_sha256="a" * 64, loss=1, out_of_time=out_of_time)
         )
+
+    def succeed_with_scores(self, loss, replies=()):
+        """`loss` gives each held-out row's, a token. `replies` are the tuned model's, to "yes"."""
+        plan = self.run.plan
+        steps = plan.schedule.steps
+
+        def measure(step, loss, replies):
+            rows = [(10 * loss(row), 10) for row in range(plan.held_out.rows)]
+            mean = sum(summed for summed, _ in rows) / (10 * len(rows))
+            judged = [
+                events.Reply(
+                    prompt=f"{n}?", expected="yes", generated=one, passed=judge("yes", one)
+                )
+                for n, one in enumerate(replies)
+            ]
+            self.emit(
+                events.Evaluated(step=step, loss=mean, seconds=1, rows=rows),
+                events.Sampled(step=step, replies=judged),
+            )
+            return mean
+
+        self.train(1, steps)
+        measure(0, lambda _: 9, ["no"] * len(replies))
+        final = measure(steps, loss, replies)
+        self.save(steps)
+        self.folder.storage.write("adapter/adapter_model.safetensors", b"weights")
+        published = {"step": steps, "weights_step": steps, "loss": final, "out_of_time": False}
+        self.emit(events.Published(adapter_sha256="a" * 64, **published))
+        self.end()
 
     def end(self, error=None):
         self.folder.end_attempt(self.run.plan, error)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from millpond_platform.runs.events import EventReader, Note, Started
 from millpond_platform.runs.folder import Cap, RunFolder
+from millpond_platform.runs.lineage import checkpoint_adapter_sha256
 from millpond_platform.runs.result import Failure
 from support.models import save_model
 from support.oracle import losses_in_stock_peft, train_plainly
@@ -111,11 +113,29 @@ def runs(tmp_path_factory, tiny_model, sums):
         )
     late = {"held_out": [sums], "workers": 2, "zero": 3, "recipe": {"millpond": {"tokenBudget": 1}}}
     made["late"] = make_run(root / "late on one", tiny_model, sums, **PLAN | late)
+    stems = {"workers": 2, "held_out": [sums], **extension(tokenBudget=60)}
+    add("rows in stems", PLAN | stems)
+    add("padded rows", PLAN | {"held_out": [sums], "reference": True})
     add("frozen", DROPOUT | {"recipe": {"dataset": {"validationSplit": "frozen_eval"}}})
     ping = write_jsonl(root / "ping.jsonl", [{"prompt": "ping", "completion": "pong"}])
     gemma = save_model(root / "gemma", "llama", "gemma")
     overfit = {"epochs": 60, "lr": 0.02, "held_out": [ping], "samples": 1}
     add("ping", overfit | {"template": template_file("gemma3")}, gemma, ping)
+    # It learns the form of a reply first, and then words that the held-out rows do not have.
+    others = [{"prompt": "ping", "completion": f"[1,{n}]"} for n in ("3", "45", "678")]
+    others.append({"prompt": "pong", "completion": "Oslo is the capital. What is the answer? " * 9})
+    overfitting = {
+        "epochs": 40,
+        "batch_size": 1,
+        "lr": 0.02,
+        "held_out": [write_jsonl(root / "others.jsonl", others)],
+        "samples": 3,
+        "answer_regex": r"\[(\d),",
+        "eval_every": 2,
+    }
+    pong = write_jsonl(root / "pong.jsonl", [{"prompt": "ping", "completion": "[1,2]"}])
+    add("best", overfitting | {"publish": "best"}, data=pong)
+    add("last", overfitting, data=pong)
     train_all(made.values())
     return made
 
@@ -141,6 +161,7 @@ def resumed(runs, tmp_path_factory):
     for name in RESUMED:
         rewind(name, name, 4)
     rewind("on one worker", "portable", 1, workers=1, zero=1)
+    rewind("best", "best", 39)
     rewind("at the end", "fp32, 1 x zero 2", 6)
     rewind("no checkpoint", "fp32, 1 x zero 2", 0)
     newest = max((rewind("cut short", "fp32, 1 x zero 2", 5) / "checkpoints").iterdir())
@@ -193,7 +214,9 @@ def test_under_stage_3_each_worker_holds_half_of_the_base(runs):
 
 
 def test_stock_peft_finds_the_held_out_loss_that_was_reported(runs, tmp_path):
-    folders = [runs[name] for name in ("1 x zero 2", "2 x zero 3", "head", "time", *OTHER_MODELS)]
+    folders = [
+        runs[name] for name in ("1 x zero 2", "2 x zero 3", "head", "time", "best", *OTHER_MODELS)
+    ]
     reported = [folder.result().final_loss for folder in folders]
     assert losses_in_stock_peft(folders, tmp_path) == pytest.approx(reported, rel=1e-5)
 
@@ -208,8 +231,9 @@ def test_the_run_folder(runs):
     content = (path / "adapter/adapter_model.safetensors").read_bytes()
     assert folder.result().adapter_sha256 == hashlib.sha256(content).hexdigest()
     saved = sorted((path / "checkpoints").iterdir())
-    assert [checkpoint.name[:12] for checkpoint in saved] == [f"step-000000{n}" for n in (4, 5, 6)]
-    assert (saved[0] / "state.safetensors").stat().st_size < 3.1 * len(content)
+    validated_then_the_last = [f"step-000000{n}" for n in (3, 4, 5, 6)]
+    assert [checkpoint.name[:12] for checkpoint in saved] == validated_then_the_last
+    assert (saved[-1] / "state.safetensors").stat().st_size < 3.1 * len(content)
 
 
 def test_validation_rows_are_scored_each_epoch_and_frozen_ones_only_at_the_ends(runs):
@@ -218,6 +242,52 @@ def test_validation_rows_are_scored_each_epoch_and_frozen_ones_only_at_the_ends(
 
     assert scored("fp32, 1 x zero 2") == [0, 3, 6]
     assert scored("frozen") == [0, 6]
+
+
+def test_each_held_out_row_has_the_loss_that_it_has_alone(runs):
+    def alone(folder, row):
+        examples = folder.held_out_tokens(folder.run().plan).examples_of([row])
+        model = AutoPeftModelForCausalLM.from_pretrained(f"{folder}/adapter")
+        [(ids, trained)] = [(torch.tensor(e.tokens).long(), e.trained) for e in examples]
+        labels = ids.where(torch.tensor(trained), -100)
+        return model(ids[None], labels=labels[None]).loss.item() * trained.sum()
+
+    for folder in (runs["rows in stems"], runs["padded rows"]):
+        losses = folder.result().held_out_rows.losses
+        assert len(losses) == 12
+        assert losses[::3] == pytest.approx([alone(folder, row) for row in (0, 3, 6, 9)], rel=1e-4)
+
+
+def test_the_best_checkpoint_is_kept_and_can_be_published(runs, resumed):
+    best, last = runs["best"].result(), runs["last"].result()
+    least = min(best.held_out_losses[1:], key=lambda point: point.loss)
+    assert 0 < least.step < best.steps - 8
+    assert (best.published_step, best.final_loss) == (least.step, least.loss)
+    assert (last.published_step, last.best_step, last.best_loss) == (40, least.step, least.loss)
+    assert last.final_loss > least.loss
+    plan = runs["last"].run().plan
+    kept = runs["last"].checkpoints(plan).whole(last.best_checkpoint)
+    assert checkpoint_adapter_sha256(plan, kept.state, {}) == best.adapter_sha256
+    assert [one.after for one in best.samples] != [one.after for one in last.samples]
+    again = resumed["best"].result()
+    assert (again.adapter_sha256, again.samples) == (best.adapter_sha256, best.samples)
+
+
+def test_replies_are_scored_before_and_after(runs):
+    result = runs["last"].result()
+    assert [one.after for one in result.samples] == ["[1,2]"] * 3
+    assert [
+        (one.metric, one.samples, one.before.value, one.after.value) for one in result.scores
+    ] == [
+        ("answer", 3, 0, 1),
+        ("json", 3, 0, 1),
+        ("exact", 3, 0, 0),
+    ]
+    assert result.loss_change.value == pytest.approx(result.final_loss - result.baseline_loss)
+    card = Path(f"{runs['last']}/adapter/README.md").read_text()
+    assert "| Valid JSON, of 3 | 0% (0% to 56%) | 100% (44% to 100%) |" in card
+    assert runs["last"].run().plan.train.sha256 in card
+    assert f"torch {version('torch')}" in card
 
 
 def test_bf16_keeps_fp32_master_weights(runs):

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from millpond_platform.runs.board import LiveBoard
 from millpond_platform.runs.folder import RunFolder
 from millpond_platform.settings import read_settings
 from millpond_train.cluster import SharedRay, joined
@@ -26,7 +27,8 @@ def main(location: str, attempt: int) -> int:
     with _beating(folder, attempt, settings.hang_seconds / _BEATS_A_HANG), joined(settings):
         from millpond_train.driver import run_attempt  # only now may Ray Train be imported
 
-        error = run_attempt(folder, attempt, run, SharedRay(), settings, lambda _: None)
+        with LiveBoard(folder.storage, attempt) as board:
+            error = run_attempt(folder, attempt, run, SharedRay(), settings, board.hear)
     if folder.is_superseded(attempt):
         return 1
     result = folder.end_attempt(run.plan, error)

@@ -24,7 +24,7 @@ _State = dict[str, Tensor]
 
 class Stage:
     def __init__(self, plan: Plan, execution: Execution, parent: Weights) -> None:
-        self._plan, self._parent = plan, parent
+        self._plan, self.parent = plan, parent
         mode = plan.parent.mode if plan.parent else None
         # In 16 bits or fewer, most of what the parent adds would round away.
         is_exact = execution.precision == "fp32" and not plan.quantize
@@ -47,7 +47,7 @@ class Stage:
         if self._frozen_rank:
             fresh = {WEIGHT + name: one for name, one in engine.weights().items()}
             engine.set_weights(_part(self._widened(self._own(fresh), engine), WEIGHT))
-        elif self._parent and not self._is_folded:
+        elif self.parent and not self._is_folded:
             engine.set_weights(engine.weights() | _tensors(self._start))
 
     def state(self, engine: Engine) -> _State:
@@ -57,7 +57,7 @@ class Stage:
         engine.restore(self._widened(state, engine) if self._frozen_rank else state, step)
 
     def adapter_file(self, engine: Engine) -> bytes:
-        return lineage.adapter_file(self._plan, _arrays(self._own(engine.weights())), self._parent)
+        return lineage.adapter_file(self._plan, _arrays(self._own(engine.weights())), self.parent)
 
     def _own(self, state: _State) -> _State:
         if not self._frozen_rank:
@@ -80,7 +80,7 @@ class Stage:
 
     @torch.no_grad()
     def _fold_into(self, model: StepModel) -> None:
-        parent = _tensors(self._parent)
+        parent = _tensors(self.parent)
         for name in sorted(filter(lineage.rank_axis, parent)):
             layer: Any = model.base.get_submodule(lineage.layer_of(name))
             layer = getattr(layer, "base_layer", layer)

@@ -23,7 +23,7 @@ from millpond_platform.runs.schedule import derived_seed
 from millpond_train import deepspeed_internals
 from millpond_train.step.lora import add_adapter
 from millpond_train.step.model import StepModel, load_base
-from millpond_train.step.passes import add_gradients, on_device
+from millpond_train.step.passes import add_gradients, on_device, sum_by_example
 from millpond_train.step.probe import drop_wrong_paths
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -80,15 +80,16 @@ class Engine:
         return self._update(self.execution.pack(examples)[self.rank], trained, learning_rate)
 
     @torch.no_grad()
-    def summed_loss(self, examples: Sequence[Example], check_time: Callable[[], None]) -> float:
+    def losses(self, examples: Sequence[Example], check_time: Callable[[], None]) -> list[float]:
+        """Each example's, summed over its trained tokens."""
         self.model.eval()
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
-        batches = self.execution.pack(examples)[self.rank]
-        for batch, sent in zip(batches, on_device(batches, self.device), strict=True):
+        batches, found = self.execution.pack(examples)[self.rank], []
+        for sent in on_device(batches, self.device):
             check_time()
-            total += self._deepspeed(sent).total * batch.weight
-        dist.all_reduce(total)
-        return total.item()
+            found.append(self._deepspeed(sent).per_token)
+        totals = sum_by_example(examples, batches, found).to(self.device)
+        dist.all_reduce(totals)
+        return list(totals.tolist())
 
     def weights(self) -> dict[str, Tensor]:
         """The adapter's whole fp32 master weights, by their names in a PEFT file."""

@@ -7,10 +7,11 @@ import torch
 from transformers import GenerationConfig, StoppingCriteriaList
 
 from millpond_platform.data.tokens import Tokens
-from millpond_platform.runs.evaluation import Question, new_tokens, sample_groups
+from millpond_platform.runs.evaluation import Question, new_tokens, sample_groups, until_stop
 from millpond_platform.runs.events import Reply
 from millpond_platform.runs.fast_paths import FastPath
 from millpond_platform.runs.plan import Plan
+from millpond_platform.scoring.judge import answers, judge
 from millpond_train.engine import Engine
 
 
@@ -34,13 +35,29 @@ def sample_replies(
             for question, ids in zip(
                 group, _generate(engine, group, plan, check_time), strict=True
             ):
+                expected, generated = (
+                    tokenizer.decode(until_stop(one, plan.stop_token_ids))
+                    for one in (question.expected, ids)
+                )
                 reply = Reply(
                     prompt=tokenizer.decode(question.prompt),
-                    expected=tokenizer.decode(_until_stop(question.expected, plan)),
-                    generated=tokenizer.decode(_until_stop(ids, plan)),
+                    expected=expected,
+                    generated=generated,
+                    passed=judge(expected, generated),
                 )
                 replies.append(reply)
     return tuple(replies)
+
+
+def with_answers_judged(replies: tuple[Reply, ...], pattern: str) -> tuple[Reply, ...]:
+    """Raises TimeoutError."""
+    found = answers(pattern, [text for one in replies for text in (one.expected, one.generated)])
+    return tuple(
+        one.model_copy(update={"passed": one.passed | {"answer": given == wanted}})
+        if wanted
+        else one
+        for one, wanted, given in zip(replies, found[::2], found[1::2], strict=True)
+    )
 
 
 def _generate(
@@ -69,8 +86,3 @@ def _generate(
     )
     replies: list[list[int]] = output[:, width:].tolist()
     return replies
-
-
-def _until_stop(ids: list[int], plan: Plan) -> list[int]:
-    stops = (at for at, token in enumerate(ids) if token in plan.stop_token_ids)
-    return ids[: next(stops, len(ids))]

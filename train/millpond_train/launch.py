@@ -1,6 +1,6 @@
 """Starts a new run, or goes on with one, without the service."""
 
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from millpond_platform.contracts.recipe import SftRecipe
 from millpond_platform.data.request import DataRequest
@@ -9,6 +9,8 @@ from millpond_platform.errors import OutOfMemoryError, StorageError
 from millpond_platform.observer import Observer
 from millpond_platform.pricing.offerings import Offering
 from millpond_platform.runs.architecture import read_shape
+from millpond_platform.runs.board import LiveBoard
+from millpond_platform.runs.evaluation_checks import require_validations
 from millpond_platform.runs.events import Event
 from millpond_platform.runs.execution import Hardware, choose_execution
 from millpond_platform.runs.folder import Cap, Run, RunFolder
@@ -108,11 +110,19 @@ def resume(
     settings: Settings,
     observer: Observer,
     audience: Audience,
+    publish: Literal["last", "best"] | None = None,
 ) -> Result:
     folder.run()  # before the lock, which would make the folder
     with folder.locked():
         run, result = folder.run(), folder.result()
-        if result and result.status == "succeeded":
+        has_finished = bool(result and result.status == "succeeded")
+        if publish and publish != (run.settings.publish or "last"):
+            wishes = run.settings.model_copy(update={"publish": publish})
+            if publish == "best":
+                require_validations(run.plan, wishes)
+            only = has_finished or run.evaluation_only  # one that was stopped early stays so
+            run = run.model_copy(update={"settings": wishes, "evaluation_only": only})
+        elif result and has_finished:
             observer.note("This run has already finished.")
             return result
         folder.verify(run.plan)
@@ -147,8 +157,15 @@ def _attempt(
 
     attempt = folder.begin_attempt(run)
     audience.begin(run, cluster.hardware)
+    board = LiveBoard(folder.storage, attempt)
+
+    def tell_both(event: Event) -> None:
+        board.hear(event)
+        audience.event(event)
+
     try:
-        error = run_attempt(folder, attempt, run, cluster.ray, settings, audience.event)
+        with board:
+            error = run_attempt(folder, attempt, run, cluster.ray, settings, tell_both)
         return folder.end_attempt(run.plan, error)
     except OSError as fault:
         raise StorageError.of(fault, folder) from None

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load, save
 
+from millpond_platform.contracts.canonical import sha256
 from millpond_platform.data.tokenizer import load_tokenizer
 from millpond_platform.errors import (
     FolderError,
@@ -21,16 +22,21 @@ from millpond_platform.errors import (
     WallTimeError,
 )
 from millpond_platform.runs import events
+from millpond_platform.runs.checkpoints import Checkpoint
+from millpond_platform.runs.evaluation import validation_steps
 from millpond_platform.runs.execution import Execution
 from millpond_platform.runs.folder import RunFolder
+from millpond_platform.runs.lineage import checkpoint_adapter
 from millpond_platform.runs.memory import GIB
 from millpond_platform.runs.model import find_pinned
+from millpond_platform.runs.model_card import Record, installed_versions
+from millpond_platform.scoring.judge import SECONDS_TO_MATCH
 from millpond_train.continuation import Stage
 from millpond_train.control import Agreement, Control, NoTimeError, Verdict
 from millpond_train.engine import Engine
-from millpond_train.evaluate import held_out_loss
+from millpond_train.evaluate import row_losses
 from millpond_train.export import write_adapter
-from millpond_train.generate import sample_replies
+from millpond_train.generate import sample_replies, with_answers_judged
 
 
 class Attempt:
@@ -58,18 +64,18 @@ class Attempt:
             stage.start(self._engine)
         self._execution = self._engine.execution
         self._control = Control(folder, number, run, placed_at, self._engine.device)
-        self._losses: dict[int, float] = {}
+        self._history = folder.history()
+        self._validations = validation_steps(plan, run.settings)
         self._saved_step = 0
 
     def train(self) -> None:
         schedule = self._plan.schedule
         tokens = self._folder.train_tokens(self._plan)
-        validates = self._plan.dataset.validation_split == "validation"
-        validation_steps = schedule.validation_steps() if validates else set()
-
         step = self._begin()
         agreed = self._agree_without_a_step(step)
         last = step if self._run.evaluation_only else schedule.steps
+        if step < last and step not in self._history.evaluations:
+            self._validate(step, agreed)  # the attempt before may have been stopped short of it
         while step < last and agreed.verdict is Verdict.GO_ON:
             step += 1
             began = time.perf_counter()
@@ -94,8 +100,7 @@ class Attempt:
                     ended_at=time.time(),
                 )
             )
-            if step in validation_steps and agreed.verdict is Verdict.GO_ON:
-                self._evaluate(step, before_steps=True)
+            self._validate(step, agreed)
             if agreed.checkpoint_is_due:
                 self._save(step)
         self._save(step)
@@ -103,12 +108,13 @@ class Attempt:
 
     def _begin(self) -> int:
         """Measures the base model, once for the whole run, and then loads the last checkpoint."""
-        history = self._folder.history()
+        history = self._history
+        before = history.execution
         checkpoint = self._checkpoints.latest(partial(self._note, kind="save_passed_over"))
         if self._run.evaluation_only and not checkpoint:
             raise FolderError("The checkpoint to evaluate is damaged. Recover from another.")
         step = self._saved_step = checkpoint.manifest.step if checkpoint else 0
-        self._events.emit(
+        self._record(
             events.Started(
                 from_step=step,
                 execution=self._execution,
@@ -116,7 +122,7 @@ class Attempt:
             )
         )
         if baseline := history.evaluations.get(0):
-            self._losses[0], self._control.evaluation_seconds = baseline.loss, baseline.seconds
+            self._control.evaluation_seconds = baseline.seconds
         # The agreement also keeps this attempt's first events out of a slower worker's history.
         if self._agree_without_a_step(step).verdict is Verdict.GO_ON:
             if not baseline:
@@ -125,7 +131,7 @@ class Attempt:
                 self._sample(0)
         if checkpoint:
             self._stage.restore(self._engine, load(checkpoint.state), step)
-        before = checkpoint.manifest.execution if checkpoint else history.execution
+        before = checkpoint.manifest.execution if checkpoint else before
         if before and (changes := _changes(before, self._execution)):
             self._note(
                 f"The Execution differs from that of step {step} ({changes}), so the result will "
@@ -150,10 +156,30 @@ class Attempt:
             raise WallTimeError.of(self._run.limits.wall_time_ms, self._folder)
         was_cut_short = unfinished and agreed.verdict is Verdict.OUT_OF_TIME
         was_evaluated = self._evaluate(step, before_steps=False)
+        better = self._better_than(step)
         if was_evaluated and not was_cut_short:
-            self._sample(step)
+            self._sample(better.manifest.step if better else step, better)
         with self._events.timing("publication"):
-            self._publish(step, out_of_time=was_cut_short or not was_evaluated)
+            self._publish(step, better, out_of_time=was_cut_short or not was_evaluated)
+
+    def _better_than(self, last: int) -> Checkpoint | None:
+        """An earlier checkpoint, if that is the one to publish."""
+        best = self._history.best({*self._validations, last})
+        if self._run.settings.publish != "best" or not best or best.step == last:
+            return None
+        if not (checkpoint := self._checkpoints.of_step(best.step)):
+            self._note(f"The best checkpoint, of step {best.step:,}, is lost; the last is used.")
+        return checkpoint
+
+    def _validate(self, step: int, agreed: Agreement) -> None:
+        if step in self._validations and agreed.verdict is Verdict.GO_ON:
+            self._evaluate(step, before_steps=True)
+            if self._best_step() == step:
+                self._save(step)
+
+    def _best_step(self) -> int | None:
+        best = self._history.best(self._validations)
+        return best.step if best else None
 
     def _agree_without_a_step(self, step: int) -> Agreement:
         nothing = torch.zeros((), dtype=torch.float64, device=self._engine.device)
@@ -181,22 +207,29 @@ class Attempt:
         expected = 2 * self._control.evaluation_seconds if before_steps else 0
         try:
             check_time = self._guard(before_steps=before_steps, expected=expected)
-            loss = self._losses[step] = held_out_loss(self._engine, self._held_out, check_time)
+            rows = row_losses(self._engine, self._held_out, check_time)
         except NoTimeError:
             self._note(f"There was no time to measure the held-out loss at step {step:,}.")
             if not step:
                 self._control.evaluation_seconds = 0
             return False
+        loss = sum(summed for summed, _ in rows) / self._plan.held_out.trained_tokens
         _require_finite(step, **{"held-out loss": loss})
+        best = self._history.best(self._validations)
+        if before_steps and step and best and best.loss <= loss:
+            rows = ()
         seconds = self._control.evaluation_seconds = time.perf_counter() - began
-        self._events.emit(events.Evaluated(step=step, loss=loss, seconds=seconds))
+        self._record(events.Evaluated(step=step, loss=loss, seconds=seconds, rows=rows))
         return True
 
-    def _sample(self, step: int) -> None:
+    def _sample(self, step: int, checkpoint: Checkpoint | None = None) -> None:
         if not (count := self._run.settings.samples):
             return
         try:
             with self._events.timing("sampling"):
+                if checkpoint:
+                    self._guard(before_steps=False, expected=self._control.checkpoint_seconds)
+                    self._stage.restore(self._engine, load(checkpoint.state), step)
                 replies = sample_replies(
                     self._engine,
                     self._held_out,
@@ -208,8 +241,16 @@ class Attempt:
                 )
         except NoTimeError:
             self._note(f"There was no time to generate the sample replies at step {step:,}.")
-        else:
-            self._events.emit(events.Sampled(step=step, replies=replies))
+            return
+        if pattern := self._run.settings.answer_regex:
+            try:
+                replies = with_answers_judged(replies, pattern)
+            except TimeoutError:
+                self._note(
+                    f"--answer-regex took over {SECONDS_TO_MATCH:g} s on the replies of step "
+                    f"{step:,}, so no answer is scored. Simplify it."
+                )
+        self._record(events.Sampled(step=step, replies=replies))
 
     def _save(self, step: int) -> None:
         if step == self._saved_step:
@@ -223,39 +264,55 @@ class Attempt:
                 self._require_current()
                 # The step's own event must be on disk first, or a resumed run would lack it.
                 self._events.flush()
-                name = self._checkpoints.save(step, self._number, self._execution, save(state))
+                name = self._checkpoints.save(
+                    step, self._number, self._execution, save(state), keep=self._best_step()
+                )
                 self._events.emit(events.Checkpointed(step=step, name=name))
             dist.barrier()  # a worker that ended first would take the writer down with it
         self._saved_step = step
         self._control.checkpoint_seconds = time.perf_counter() - began
 
-    def _publish(self, step: int, *, out_of_time: bool) -> None:
-        weights = self._stage.adapter_file(self._engine)
+    def _publish(self, last: int, better: Checkpoint | None, *, out_of_time: bool) -> None:
+        if better:
+            weights = checkpoint_adapter(self._plan, better.state, self._stage.parent)
+        else:
+            weights = self._stage.adapter_file(self._engine)
         if self._engine.rank != 0:
             return
-        facts = {"Steps": f"{step:,} of {self._plan.schedule.steps:,}"}
-        if {0, step} <= self._losses.keys():
-            facts["Held-out loss"] = f"{self._losses[0]:.4f} before, {self._losses[step]:.4f} after"
+        findings = self._history.findings(better.manifest.step if better else last)
+        record = Record(
+            adapter_sha256=sha256(weights),
+            precision=self._execution.precision,
+            versions=installed_versions(),
+            answer_regex=self._run.settings.answer_regex,
+            findings=findings,
+        )
         with tempfile.TemporaryDirectory() as staging:
-            weights_hash = write_adapter(
+            write_adapter(
                 Path(staging),
                 weights,
                 model=self._engine.model,
                 files=self._files,
                 tokenizer=self._tokenizer,
                 plan=self._plan,
-                facts=facts,
+                record=record,
             )
             self._require_current()
             self._folder.publish(Path(staging))
         self._events.emit(
             events.Published(
-                step=step,
-                adapter_sha256=weights_hash,
-                loss=self._losses.get(step),
+                step=last,
+                weights_step=findings.published_step,
+                adapter_sha256=record.adapter_sha256,
+                loss=findings.final_loss,
                 out_of_time=out_of_time,
             )
         )
+
+    def _record(self, event: events.Event) -> None:
+        """For what the attempt goes by itself, on every worker."""
+        self._history.add(event)
+        self._events.emit(event)
 
     def _note(self, text: str, kind: events.NoteKind | None = None) -> None:
         self._events.emit(events.Note(text=text, kind=kind))

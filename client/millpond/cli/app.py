@@ -2,14 +2,22 @@
 
 import os
 import sys
-import tempfile
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from millpond.cli import money, operator, remote
-from millpond.cli.flags import DataFlags, Gpu, HourlyUsd, Json, MaxSeconds, MaxUsd, with_data_flags
+from millpond.cli import money, operator, remote, results
+from millpond.cli.flags import (
+    DataFlags,
+    Gpu,
+    HourlyUsd,
+    Json,
+    MaxSeconds,
+    MaxUsd,
+    Mlflow,
+    with_data_flags,
+)
 from millpond.cli.terminal import INTERRUPTED, REFUSED, Terminal
 from millpond_platform.errors import InputError, MillpondError
 
@@ -23,6 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(remote.commands)
+app.add_typer(results.commands)
 app.add_typer(money.commands)
 app.add_typer(operator.commands)
 
@@ -74,10 +83,12 @@ def train(
     max_usd: MaxUsd = None,
     max_seconds: MaxSeconds = None,
     hourly_usd: HourlyUsd = None,
+    mlflow: Mlflow = False,
     as_json: Json = False,
 ) -> int:
     """Train an adapter: on the Ray cluster that this is submitted to, else on a private Ray."""
     from millpond.cli.budget import LocalBudget
+    from millpond.cli.tracker import Tracker
     from millpond.parents import settings_of
     from millpond_platform.runs.folder import RunFolder
     from millpond_platform.settings import read_settings
@@ -89,6 +100,7 @@ def train(
     budget = context.with_resource(LocalBudget(terminal, settings, max_usd, max_seconds, gpu))
     folder = RunFolder(out)
     folder.check_is_free()
+    tracker = Tracker(terminal, is_wanted=mlflow)
     terminal.status("Reading the model's tokenizer")
 
     from millpond.cli.run_view import RunView
@@ -96,21 +108,17 @@ def train(
 
     view = RunView(terminal, folder, budget)
     result = launch.train(recipe, data, parent, folder, gpu, settings, terminal, view)
+    tracker.send_folder(folder)
     return view.finish(result, as_json)
 
 
 def _parent(name: str, terminal: Terminal) -> "Adapter":
-    from millpond.client import Client
-    from millpond.parents import is_job
-    from millpond_platform.runs.lineage import adapter_folder, read_folder
+    from millpond.adapters import adapter_of
+    from millpond_platform.runs.lineage import read_folder
 
-    if not is_job(name):
-        return read_folder(adapter_folder(name))
-    terminal.status("Downloading the parent")
-    with Client() as client, tempfile.TemporaryDirectory() as scratch:
-        if "adapter" not in [path.name for path in client.download(name, scratch)]:
-            raise InputError(f"{name} has published no adapter. Give --from a job that has.")
-        return read_folder(adapter_folder(scratch))
+    terminal.status("Reading the parent")
+    with adapter_of(name) as folder:
+        return read_folder(folder)
 
 
 @app.command()
@@ -124,11 +132,17 @@ def resume(
     max_usd: MaxUsd = None,
     max_seconds: MaxSeconds = None,
     hourly_usd: HourlyUsd = None,
+    publish: Annotated[
+        Literal["last", "best"] | None,
+        typer.Option(help="Which checkpoint is the adapter. A finished run publishes anew."),
+    ] = None,
+    mlflow: Mlflow = False,
     as_json: Json = False,
 ) -> int:
     """Go on from a run's last whole checkpoint."""
     from millpond.cli.budget import LocalBudget
     from millpond.cli.run_view import RunView
+    from millpond.cli.tracker import Tracker
     from millpond_platform.runs.folder import RunFolder
     from millpond_platform.settings import read_settings
     from millpond_train import launch
@@ -137,7 +151,10 @@ def resume(
     run_folder, settings = RunFolder(folder), read_settings(hourly_usd=hourly_usd)
     budget = context.with_resource(LocalBudget(terminal, settings, max_usd, max_seconds, gpu))
     view = RunView(terminal, run_folder, budget)
-    return view.finish(launch.resume(run_folder, workers, gpu, settings, terminal, view), as_json)
+    tracker = Tracker(terminal, is_wanted=mlflow)
+    result = launch.resume(run_folder, workers, gpu, settings, terminal, view, publish)
+    tracker.send_folder(run_folder)
+    return view.finish(result, as_json)
 
 
 def run(arguments: list[str]) -> int:

@@ -27,6 +27,9 @@ MaxSeconds = Annotated[int | None, typer.Option(min=1, help="The longest that it
 Gpu = Annotated[
     str | None, typer.Option(metavar="AVAILABILITY_ID", help="An offering from `millpond gpus`.")
 ]
+Mlflow = Annotated[
+    bool, typer.Option("--mlflow", help="At the end, send the metrics to MLFLOW_TRACKING_URI.")
+]
 HourlyUsd = Annotated[
     float | None, typer.Option(help="The price of one GPU, or of the CPU. [default: 0]")
 ]
@@ -65,7 +68,10 @@ class DataFlags:
     max_steps: Annotated[int | None, _flag("Optimiser steps at most.")] = None
     batch_size: Annotated[int | None, _flag("Rows a step, over all workers. [default: 8]")] = None
     grad_accum: Annotated[int | None, _flag("Multiplies the rows a step. [default: 1]")] = None
-    lr: Annotated[float | None, _flag("The peak learning rate. [default: 2e-4]")] = None
+    lr: Annotated[
+        str | None,
+        _flag("The peak learning rate; `submit` takes several. [default: 2e-4]", metavar="X[,Y]"),
+    ] = None
     rank: Annotated[int | None, _flag("LoRA's rank. [default: 16]")] = None
     alpha: Annotated[float | None, _flag("LoRA's alpha. [default: twice the rank]")] = None
     dropout: Annotated[float | None, _flag("LoRA's dropout. [default: 0]")] = None
@@ -84,7 +90,16 @@ class DataFlags:
     checkpoint_every: Annotated[
         int | None, _flag("[default: every five minutes]", metavar="STEPS")
     ] = None
-    samples: Annotated[int | None, _flag("Held-out replies to generate. [default: 0]")] = None
+    eval_every: Annotated[
+        int | None, _flag("Take the validation loss. [default: every epoch]", metavar="STEPS")
+    ] = None
+    publish: Annotated[
+        str | None, _flag("Which checkpoint is the adapter. [default: last]", metavar="last|best")
+    ] = None
+    samples: Annotated[int | None, _flag("Held-out replies to score. [default: 0]")] = None
+    answer_regex: Annotated[
+        str | None, _flag("Picks the answer out of a reply, to score that.", metavar="PATTERN")
+    ] = None
     reference: Annotated[bool, _flag("Switch every fast path off.", "--reference")] = False
     deterministic: Annotated[
         bool, _flag("On a GPU, use only kernels that repeat exactly.", "--deterministic")
@@ -97,12 +112,25 @@ class DataFlags:
         _flag("[default: residual_append]", metavar="shared|residual_append|sequential_merge"),
     ] = None
 
+    def rates(self) -> list[float]:
+        try:
+            return [] if self.lr is None else [float(rate) for rate in self.lr.split(",")]
+        except ValueError:
+            raise RecipeError(
+                f"--lr is {self.lr!r:.80}. Give a number such as 2e-4, or several as 1e-4,2e-4."
+            ) from None
+
     def recipe(self, observer: Observer, parent: Mapping[str, Any] | None = None) -> "SftRecipe":
         """`parent` has the settings of the adapter that --from names."""
         from millpond.parents import inherited
         from millpond_platform.runs.request import FLAG_FIELDS, build_recipe, read_template
 
         given = {flag: getattr(self, flag) for flag in FLAG_FIELDS}
+        given["lr"] = next(iter(self.rates()), None)
+        if self.rates()[1:]:
+            raise RecipeError(
+                "Only `submit` and `estimate` take several values of --lr. Give this command one."
+            )
         for switch in ("reference", "deterministic", "skip_bad_rows"):
             given[switch] = given[switch] or None
         given["chat_template"] = self.chat_template and read_template(self.chat_template)

@@ -1,10 +1,11 @@
 """Shows the service's jobs."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 
 from millpond.cli.estimate_view import duration, phase_name, price
-from millpond.cli.sample_view import show_samples
+from millpond.cli.score_view import show_samples, show_scores
 from millpond.cli.terminal import Terminal, literal
 from millpond.client import Client
 from millpond_platform.contracts.job import Job, JobPage, NamedJob, State
@@ -12,7 +13,7 @@ from millpond_platform.errors import InputError
 from millpond_platform.pricing.money import usd
 
 
-def follow(terminal: Terminal, client: Client, job_id: str) -> Job:
+def follow(terminal: Terminal, client: Client, job_id: str, others: Sequence[str] = ()) -> Job:
     try:
         for job, lines in client.watch(job_id):
             for line in lines:
@@ -22,7 +23,8 @@ def follow(terminal: Terminal, client: Client, job_id: str) -> Job:
                 detail = f"{_steps(job)}  {usd(job.accrued_spend_usd)}"
                 terminal.bar(_phase(job), steps.groups_completed, steps.groups_target, detail)
     except KeyboardInterrupt:
-        terminal.note(f"The job goes on. `millpond cancel {job_id}` ends it.")
+        for name in (job_id, *others):
+            terminal.note(f"The job goes on. `millpond cancel {name}` ends it.")
         raise
     return job
 
@@ -62,13 +64,15 @@ def show_job(terminal: Terminal, client: Client, job: Job, as_json: bool) -> Non
             for one in detail.phases
         )
         terminal.print_table(["Phase", "Estimated", "Actual"], rows)
+    with suppress(InputError):  # it has no result, or may not export it
+        show_scores(terminal, client.result(job.id))
 
 
 def show_replies(terminal: Terminal, client: Client, job: Job) -> None:
     terminal.clear()
     with suppress(InputError):  # a job that never ran has no result
-        if samples := client.result(job.id).samples:
-            show_samples(terminal, samples)
+        if (result := client.result(job.id)).samples:
+            show_samples(terminal, result)
             terminal.out.print()
 
 

@@ -1,13 +1,23 @@
 """The commands that talk to a service."""
 
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from millpond.cli.flags import DataFlags, Gpu, Json, MaxSeconds, require_amount, with_data_flags
+from millpond.cli.flags import (
+    DataFlags,
+    Gpu,
+    Json,
+    MaxSeconds,
+    Mlflow,
+    require_amount,
+    with_data_flags,
+)
 from millpond.cli.terminal import FAILED, Terminal, literal
+from millpond_platform.errors import InputError
 
 if TYPE_CHECKING:
     from millpond.client import Client, Job
@@ -36,6 +46,8 @@ def _uploaded(client: "Client", terminal: Terminal, flags: DataFlags) -> dict[st
     from millpond_platform.data.readers.files import find_files
 
     parent = None if flags.parent is None else parent_settings(client, flags.parent)
+    if len(rates := flags.rates()) > 1:  # they cost the same, and only the least can be too low
+        flags = replace(flags, lr=repr(min(rates)))
     recipe = flags.recipe(terminal, parent)
     data = flags.data_request(recipe)
     arguments: dict[str, Any] = {
@@ -62,7 +74,7 @@ def estimate(
     as_json: Json = False,
 ) -> int:
     """Say what a job would cost on a service, and how long it would take. Spends nothing."""
-    from millpond.cli import estimate_view
+    from millpond.cli import estimate_view, sweep_view
 
     terminal, client = _connect(context)
     arguments = _uploaded(client, terminal, flags)
@@ -74,6 +86,8 @@ def estimate(
         terminal.print_json(quote.estimate.wire())
     else:
         estimate_view.show_quote(terminal, quote)
+    if flags.rates()[1:]:
+        terminal.note(sweep_view.whole_estimate(quote.estimate, len(flags.rates())))
     return 0
 
 
@@ -82,7 +96,7 @@ def estimate(
 def submit(
     context: typer.Context,
     flags: DataFlags,
-    max_usd: Annotated[float, typer.Option(min=0, help="The most that the job may cost.")],
+    max_usd: Annotated[float, typer.Option(min=0, help="The most that it may cost, in all.")],
     max_seconds: MaxSeconds = None,
     retention_days: Annotated[
         int | None, typer.Option(min=0, help="Delete its data and outputs this long after it ends.")
@@ -92,22 +106,40 @@ def submit(
     objective: Objective = None,
     reuse: Reuse = None,
     wait: Wait = False,
+    mlflow: Mlflow = False,
     as_json: Json = False,
 ) -> int:
-    """Upload the data to a service, and queue a job."""
-    from millpond.cli import estimate_view
+    """Upload the data to a service, and queue a job: one for each value of --lr."""
+    from millpond.cli import estimate_view, sweep_view
+    from millpond.cli.tracker import Tracker
+    from millpond.sweep import cap_of_each
 
     require_amount("--max-usd", max_usd)
+    if mlflow and not wait:
+        raise InputError("--mlflow sends at the end. Add --wait, or give it to `download` later.")
+    rates = flags.rates()
+    cap = cap_of_each(rates, max_usd) if rates[1:] else max_usd
     terminal, client = _connect(context)
+    tracker = Tracker(terminal, is_wanted=mlflow)
     arguments = _uploaded(client, terminal, flags)
     arguments |= {"max_seconds": max_seconds, "name": name, "gpu": gpu, "objective": objective}
     arguments |= {"max_usd": max_usd, "retention_days": retention_days, "reuse": reuse}
-    quote = client.quote(**arguments)
+    each: dict[str, Any] = arguments | {"max_usd": cap}
+    quote = client.quote(**each)
     terminal.note(estimate_view.summary(quote.estimate))
-    job = client.submit(**arguments)
+    if rates[1:]:
+        terminal.note(sweep_view.whole_estimate(quote.estimate, len(rates)))
+        terminal.note(sweep_view.shares(max_usd, cap))
+    made = client.sweep(rates=rates, **arguments) if rates[1:] else [client.submit(**arguments)]
     for note in () if wait else quote.notes:  # the job's log repeats them
         terminal.note(note)
-    return _see_off(terminal, client, job, wait=wait, as_json=as_json)
+    if rates[1:]:
+        status = sweep_view.see_off(terminal, client, made, wait=wait, as_json=as_json)
+    else:
+        status = _see_off(terminal, client, made[0], wait=wait, as_json=as_json)
+    for job in made:
+        tracker.send_job(client, job.id)
+    return status
 
 
 @commands.command()
@@ -118,7 +150,7 @@ def recover(
     max_seconds: Annotated[
         int, typer.Option(min=1, max=21_600, help="The longest that it may take.")
     ] = 21_600,
-    checkpoint: Annotated[str | None, typer.Option(help="Its id. [default: the last]")] = None,
+    checkpoint: Annotated[str | None, typer.Option(help="An id, or best. [default: last]")] = None,
     evaluation_only: Annotated[
         bool, typer.Option("--evaluation-only", help="Evaluate and publish it, and train nothing.")
     ] = False,
@@ -222,12 +254,23 @@ def download(
     context: typer.Context,
     job_id: JobId,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to put them.")],
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Write DIR/tensorboard too.")
+    ] = False,
+    mlflow: Mlflow = False,
     as_json: Json = False,
 ) -> int:
     """Fetch and verify a job's adapter, metrics and result."""
+    from millpond import tracking
+    from millpond.cli.tracker import Tracker
+
     terminal, client = _connect(context)
+    tracker = Tracker(terminal, is_wanted=mlflow)
     terminal.status("Downloading")
     paths = client.download(job_id, out)
+    if tensorboard:
+        paths.append(tracking.write_board(client, job_id, out.expanduser()))
+    tracker.send_job(client, job_id)
     terminal.clear()
     if "adapter" not in {path.name for path in paths}:
         terminal.note("The job published no adapter. `millpond status` says why.")

@@ -3,10 +3,8 @@
 from collections import deque
 from datetime import timedelta
 
-from rich.text import Text
-
 from millpond.cli.budget import LocalBudget
-from millpond.cli.sample_view import show_samples
+from millpond.cli.score_view import show_samples, show_scores
 from millpond.cli.terminal import FAILED, INTERRUPTED, Terminal, literal
 from millpond_platform.errors import RunInterruptedError
 from millpond_platform.runs import events
@@ -81,10 +79,6 @@ class RunView:
         )
 
     def _show_result(self, result: Result) -> None:
-        out = self._terminal.out
-        show_samples(self._terminal, result.samples)
-        out.print()
-        if result.baseline_loss is not None and result.final_loss is not None:
-            losses = f"{result.baseline_loss:.4f} before, {result.final_loss:.4f} after"
-            out.print(Text(f"Held-out loss: {losses}", "bold"))
-        out.print(literal(f"Adapter: {self._folder}/adapter"))
+        show_samples(self._terminal, result)
+        show_scores(self._terminal, result)
+        self._terminal.out.print(literal(f"\nAdapter: {self._folder}/adapter"))

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, StrictBool, StrictStr, model_validator
 
-from millpond_platform.contracts.common import Contract, Integer, Number
+from millpond_platform.contracts.common import UNLESS_USED, Contract, Integer, Number
 from millpond_platform.contracts.wire import Ref, Wire, trimmed
 
 Name = Annotated[str, trimmed(240)]
@@ -12,6 +12,7 @@ Revision = Annotated[str, trimmed(256)]
 HeldOutSplit = Literal["validation", "frozen_eval"]
 AdapterMode = Literal["residual_append", "shared", "sequential_merge"]
 ManagedTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_Pattern = Annotated[StrictStr, Field(min_length=1, max_length=1_000)]
 
 MOST_EXAMPLES = 100_000
 MOST_STEPS = 1_000_000
@@ -85,7 +86,10 @@ class Extension(Contract):
     deterministic: StrictBool = False
     adapter_mode: AdapterMode | None = None
     checkpoint_every: Annotated[Integer, Field(ge=1)] | None = None
+    eval_every: Annotated[Annotated[Integer, Field(ge=1)] | None, UNLESS_USED] = None
+    publish: Annotated[Literal["last", "best"] | None, UNLESS_USED] = None
     samples: Annotated[Integer, Field(ge=0, le=1_000)] = 0
+    answer_regex: Annotated[_Pattern | None, UNLESS_USED] = None
     template_kwargs: dict[str, Any] = Field(default_factory=dict)
     chat_template: Annotated[StrictStr, Field(min_length=1)] | None = None
     prompt_column: StrictStr | None = None

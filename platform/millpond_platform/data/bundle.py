@@ -4,6 +4,7 @@ import base64
 import binascii
 import json
 from collections import Counter
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from millpond_platform.contracts.bundle import (
@@ -23,6 +24,7 @@ from millpond_platform.contracts.wire import Ref, VersionedRef, parse
 from millpond_platform.errors import RequestError
 
 TRAIN_FILE, EVALUATION_FILE = "dataset/train.json", "evaluation-source.json"
+_GRADERS_FILE, _MOST_GRADERS, _LONGEST_ID = "graders.json", 1_000, 500
 _CODE = "invalid_bundle"
 _FILES = "payload.resolvedBundle.files"
 
@@ -35,6 +37,7 @@ class Contents(Document):
     evaluation: EvaluationRefs | None
     rows: dict[str, int]
     held_out_without_target: int
+    graders: tuple[str, ...] = ()
 
 
 class Opened(NamedTuple):
@@ -64,6 +67,7 @@ def open_bundle(raw: Any, source_manifest: Ref) -> Opened:
         evaluation=evaluation,
         rows={split: sum(map(bool, rows)) for split, rows in splits.items()},
         held_out_without_target=sum(not _has_target(task) for task in held_out),
+        graders=_grader_ids(files.get(_GRADERS_FILE, b"{}")),
     )
     return Opened(contents, {split: "\n".join(rows).encode() for split, rows in splits.items()})
 
@@ -178,6 +182,14 @@ def _held_out(content: bytes | None, payload: Payload) -> tuple[list[Task], Eval
     dataset = {"id": f"training-evaluation-{digest[:32]}", "contentHash": digest}
     refs = EvaluationRefs.model_validate({"taskset": source.taskset, "dataset": dataset})
     return source.tasks, refs
+
+
+def _grader_ids(content: bytes) -> tuple[str, ...]:
+    """They are only named, so a file that says little of them is no reason to refuse a bundle."""
+    with suppress(RequestError, LookupError, TypeError):
+        graders = parse_json(content, _GRADERS_FILE)["graders"][:_MOST_GRADERS]
+        return tuple(repr(str(one["id"])[:_LONGEST_ID])[1:-1] for one in graders)
+    return ()
 
 
 def _verify_isolation(train: list[Task], held_out: list[Task]) -> None:

@@ -14,6 +14,7 @@ from millpond_platform.jobs import ledger, reuse
 from millpond_platform.jobs.appraisal import Appraiser, allowance_of
 from millpond_platform.jobs.capabilities import supported_job
 from millpond_platform.jobs.choices import Choice, Choices
+from millpond_platform.jobs.graders import tell_of_graders
 from millpond_platform.jobs.idempotency import made_before
 from millpond_platform.jobs.orders import order_for
 from millpond_platform.jobs.placing import eligible_offerings, fitting_offerings
@@ -40,6 +41,7 @@ class Vetted:
     notes: tuple[str, ...]
     node: Node | None = None  # that it is pinned to
     recovery: Recovery | None = None
+    graders: tuple[str, ...] = ()  # in its bundle
 
     def appraiser(self, service: Service, caller: Caller) -> Appraiser:
         return Appraiser(service, caller, self.planned, self.node)
@@ -87,7 +89,8 @@ def vet(service: Service, team: str, submission: Submission) -> Vetted:
     if asked:
         reuse.require_same_model(asked, planned.plan)
     fitting = fitting_offerings(offerings, planned)
-    return Vetted(submission, planned, fitting, tuple(order.stored_paths()), order.notes, node)
+    inputs = tuple(order.stored_paths())
+    return Vetted(submission, planned, fitting, inputs, order.notes, node, graders=order.graders)
 
 
 def enqueue(
@@ -139,6 +142,7 @@ def enqueue(
         journal.tell("recovery", message, recovery.model_dump(exclude={"resource_approval"}))
     for note in filter(None, [*vetted.notes, *planned.notes, warning]):
         journal.tell("note", note, level="warning")
+    tell_of_graders(journal, submission, vetted.graders)
     return job
 
 

@@ -22,6 +22,7 @@ from millpond_platform.errors import InputError, RequestError
 from millpond_platform.jobs import models, parents, reuse
 from millpond_platform.jobs.admission import vet
 from millpond_platform.jobs.capabilities import MOST_WALL_SECONDS, SFT
+from millpond_platform.jobs.graders import NO_GRADER
 from millpond_platform.jobs.orders import data_files
 from millpond_platform.jobs.planning import Order, plan
 from millpond_platform.jobs.service import Service, read_stock
@@ -194,7 +195,7 @@ def _document(outline: Outline) -> dict[str, Any]:
             "kind": "policy_optimize",
             "baseModel": _pinned(outline.model, recipe).wire(),
             "recipe": recipe.model_dump(mode="json") | {"millpond": own},
-            "rewardSource": {"kind": "deterministic", "grader": nothing},
+            "rewardSource": {"kind": "deterministic", "grader": nothing | {"id": NO_GRADER}},
             "resumeFrom": outline.parent.ref.wire() if outline.parent else None,
         },
         "requestedCapabilities": [{"id": name, "version": "1"} for name in outline.capabilities],

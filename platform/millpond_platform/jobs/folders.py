@@ -1,7 +1,7 @@
 """A job's run folder, from the service's side."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from huggingface_hub import constants
 
@@ -66,13 +66,12 @@ class JobFolder:
             execution = before.execution
             if earlier and earlier[-1].outcome == OutOfMemoryError.code:
                 execution = leaner(before)
-        changes = {
-            "placement": placement.on_node(node.id),
-            "cap": cap,
-            "evaluation_only": "mode" in self._recovery,
-        }
-        run = _run(planned, offering, execution).model_copy(update=changes)
-        self.run.begin_attempt(run, len(earlier) + 1)
+        run = _run(planned, offering, execution)
+        changes: dict[str, Any] = {"placement": placement.on_node(node.id), "cap": cap}
+        if "mode" in self._recovery:  # it is to publish the very checkpoint that was named
+            settings = run.settings.model_copy(update={"publish": None})
+            changes |= {"evaluation_only": True, "settings": settings}
+        self.run.begin_attempt(run.model_copy(update=changes), len(earlier) + 1)
 
     def bequeath(
         self,

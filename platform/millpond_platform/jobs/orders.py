@@ -102,4 +102,5 @@ def _bundled(team: str, recipe: SftRecipe, model: str, contents: Contents) -> Or
         file(split, EVALUATION_FILE) if split else (),
         contents.manifest.dataset_release.content_hash,
         tuple(notes),
+        graders=contents.graders,
     )

@@ -19,6 +19,7 @@ from millpond_platform.runs.folder import RunFolder
 from millpond_platform.runs.lineage import ARCHIVE, checkpoint_adapter_sha256
 from millpond_platform.runs.plan import Plan
 from millpond_platform.runs.result import Result
+from millpond_platform.scoring.evaluations import evaluations_of
 from millpond_platform.storage import Storage
 from millpond_platform.store.tables import AttemptRow, JobRow, Json, OutputRow
 
@@ -40,7 +41,7 @@ def collect(
     """The adapter follows the checkpoint: clients take the last of the two as the current one."""
     storage = folder.storage
 
-    def stored(name: str, kind: OutputKind, path: str, **metadata: Any) -> Artifact:
+    def stored(name: str, kind: OutputKind, path: str, /, **metadata: Any) -> Artifact:
         with storage.open(path) as file:
             digest = file_sha256(file)
         return Artifact(name, kind, path, digest, storage.size(path), metadata)
@@ -51,18 +52,23 @@ def collect(
         yield Artifact("checkpoint", "checkpoint", checkpoint.state_path, digest, size, facts)
     if result.adapter_sha256:
         _archive_adapter(storage)
+        is_best = result.published_step and result.published_step == result.best_step
         yield stored(
             "adapter",
             "adapter",
             ARCHIVE,
-            checkpointId=checkpoint and checkpoint.name,
-            policyVersion=result.steps,
+            checkpointId=(is_best and result.best_checkpoint) or (checkpoint and checkpoint.name),
+            policyVersion=result.published_step or result.steps,
             adapterSha256=result.adapter_sha256,
             **planned.plan.published.model_dump(mode="json", exclude={"dropout"}),
         )
     yield stored("metrics", "metrics", "metrics.jsonl", steps=result.steps)
     losses = result.model_dump(include={"baseline_loss", "final_loss"})
     yield stored("result", "metrics", "result.json", **losses, **(worker or {}))
+    for evaluation in evaluations_of(result):
+        storage.write(path := f"evaluations/{evaluation.kind}.json", evaluation.to_json())
+        summary = evaluation.model_dump(exclude={"format", "replies"}, exclude_none=True)
+        yield stored(evaluation.kind, "evaluation", path, **summary)
 
 
 def checkpoint_facts(folder: RunFolder, plan: Plan, checkpoint: Checkpoint, owner: str) -> Json:

@@ -43,6 +43,7 @@ class Order:
     dataset_hash: str | None = None  # a bundle's own, for choosing rows
     notes: tuple[str, ...] = ()
     parent: DataFile | None = None
+    graders: tuple[str, ...] = ()
 
     def stored_paths(self) -> list[str]:
         """Of the uploads, or of the bundle's whole folder."""

@@ -142,12 +142,13 @@ def _phases(work: Work, training: float, *, must_download: bool) -> dict[Phase, 
     checkpoints = int(training / SECONDS_BETWEEN_CHECKPOINTS) + 1
     if work.checkpoint_every:
         checkpoints = math.ceil(work.steps / work.checkpoint_every)
+    # Each validation may be the best so far, and so be saved.
     phases: dict[Phase, dict[Part, int]] = {
         "startup": {Part.STARTUP: 1},
         "backbone_materialization": {Part.DOWNLOAD: int(must_download), Part.LOAD: 1},
         "baseline_evaluation": {Part.EVALUATION: scores, Part.SAMPLING: samples},
         "optimization": {Part.TRAINING: 1},
-        "checkpointing": {Part.CHECKPOINT: min(checkpoints, work.steps)},
+        "checkpointing": {Part.CHECKPOINT: min(checkpoints + work.validations, work.steps)},
         "final_evaluation": {Part.EVALUATION: scores + work.validations, Part.SAMPLING: samples},
         "publication": {Part.PUBLICATION: 1},
         "cleanup": {Part.CLEANUP: 1},

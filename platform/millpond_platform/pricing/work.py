@@ -9,7 +9,12 @@ import numpy as np
 from millpond_platform.contracts.common import Document
 from millpond_platform.contracts.recipe import Extension
 from millpond_platform.data.tokens import Tokens
-from millpond_platform.runs.evaluation import evaluation_groups, new_tokens, sample_groups
+from millpond_platform.runs.evaluation import (
+    evaluation_groups,
+    new_tokens,
+    sample_groups,
+    validation_steps,
+)
 from millpond_platform.runs.execution import Execution
 from millpond_platform.runs.fast_paths import FastPath
 from millpond_platform.runs.packing import Example, MicroBatch
@@ -80,7 +85,6 @@ def count_work(
             held_out, wishes.samples, execution.token_budget, plan.dataset.max_sequence_length
         )
     )
-    validates = plan.dataset.validation_split == "validation" and held_out.rows
     return Work(
         execution=execution,
         parameters=shape.parameters,
@@ -94,7 +98,7 @@ def count_work(
         evaluation=_total(
             model.passes(one, is_training=False) for one in evaluation_groups(held_out)
         ),
-        validations=len(schedule.validation_steps()) if validates else 0,
+        validations=len(validation_steps(plan, wishes)),
         sampling=_total(
             model.generation(len(group), max(len(one.prompt) for one in group), new_tokens(group))
             for group in groups

@@ -49,7 +49,10 @@ class Checkpoints:
     def __init__(self, storage: Storage, plan_sha256: str) -> None:
         self._storage, self._plan_sha256 = storage, plan_sha256
 
-    def save(self, step: int, attempt: int, execution: Execution, state: bytes) -> str:
+    def save(
+        self, step: int, attempt: int, execution: Execution, state: bytes, keep: int | None = None
+    ) -> str:
+        """The checkpoint of the step `keep` stays, beside the last few."""
         name = f"{_prefix(step)}attempt-{attempt:03}"
         manifest = Manifest(
             step=step,
@@ -63,7 +66,7 @@ class Checkpoints:
         except OSError:
             self._storage.remove_folder(f"checkpoints/{name}")
             raise
-        self._prune(name)
+        self._prune(name, keep)
         return name
 
     def latest(self, notify: Callable[[str], None]) -> Checkpoint | None:
@@ -80,6 +83,10 @@ class Checkpoints:
             return self._load(name) if name in self.names() else None
         return None
 
+    def of_step(self, step: int) -> Checkpoint | None:
+        names = (name for name in reversed(self.names()) if name.startswith(_prefix(step)))
+        return next(filter(None, map(self.whole, names)), None)
+
     def _load(self, name: str) -> Checkpoint:
         described = self._storage.read(f"checkpoints/{name}/{_MANIFEST}")
         manifest = Manifest.model_validate_json(described)
@@ -95,7 +102,7 @@ class Checkpoints:
     def names(self) -> list[str]:
         return [name for name in self._storage.names_in("checkpoints") if _NAME.fullmatch(name)]
 
-    def _prune(self, newest: str) -> None:
+    def _prune(self, newest: str, keep: int | None) -> None:
         """Any that sorts after the newest was passed over, so it goes too. A later attempt's
         stay, for this one may have been frozen and replaced."""
         names = [name for name in self.names() if _attempt_of(name) <= _attempt_of(newest)]
@@ -104,7 +111,8 @@ class Checkpoints:
             for name in names
             if name <= newest and self._storage.exists(f"checkpoints/{name}/{_MANIFEST}")
         ]
-        for name in set(names) - set(whole[-KEPT:]):
+        best = [name for name in whole if keep and name.startswith(_prefix(keep))]
+        for name in set(names) - {*whole[-KEPT:], *best[-1:]}:
             self._storage.remove_folder(f"checkpoints/{name}")
 
 

@@ -1,21 +1,40 @@
-"""How held-out rows are grouped for scoring and for sampling. The estimator counts by it too."""
+"""When held-out rows are scored, and how they are grouped. The estimator counts by it too."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from millpond_platform.contracts.recipe import Extension
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.runs.packing import Example
+from millpond_platform.runs.plan import Plan
 
 _ROWS_PACKED_TOGETHER = 256
 _MOST_NEW_TOKENS = 512
 _MOST_ROWS_TOGETHER = 8
+_MOST_PARTS_OF_AN_EPOCH, _LEAST_STEPS_A_PART = 4, 5
+_ROWS_TRAINED_A_ROW_SCORED = 4  # which keeps validation to about a tenth of the time
 
 
 class Question(NamedTuple):
     prompt: list[int]
     expected: list[int]
+
+
+def validation_steps(plan: Plan, settings: Extension) -> set[int]:
+    """After which steps, but the last, the held-out loss is taken."""
+    schedule = plan.schedule
+    if plan.dataset.validation_split != "validation" or not plan.held_out.rows:
+        return set()
+    if every := settings.eval_every:
+        return set(range(every, schedule.steps, every))
+    parts = min(
+        _MOST_PARTS_OF_AN_EPOCH,
+        schedule.steps // _LEAST_STEPS_A_PART,
+        schedule.rows_seen // (_ROWS_TRAINED_A_ROW_SCORED * plan.held_out.rows),
+    )
+    return schedule.epoch_ends() or {schedule.steps * part // parts for part in range(1, parts)}
 
 
 def evaluation_groups(tokens: Tokens) -> Iterator[list[Example]]:
@@ -24,8 +43,15 @@ def evaluation_groups(tokens: Tokens) -> Iterator[list[Example]]:
 
 
 def sample_groups(tokens: Tokens, count: int, budget: int, limit: int) -> Iterator[list[Question]]:
-    questions = [_last_question(tokens, row) for row in range(min(count, tokens.rows))]
-    return _groups(questions, budget, limit)
+    return _groups(questions_of(tokens, count), budget, limit)
+
+
+def questions_of(tokens: Tokens, count: int) -> list[Question]:
+    return [_last_question(tokens, row) for row in range(min(count, tokens.rows))]
+
+
+def until_stop(ids: list[int], stop_ids: tuple[int, ...]) -> list[int]:
+    return ids[: next((at for at, token in enumerate(ids) if token in stop_ids), len(ids))]
 
 
 def _last_question(tokens: Tokens, row: int) -> Question:

@@ -9,6 +9,7 @@ from pydantic import Field, TypeAdapter
 
 from millpond_platform.contracts.common import UNLESS_USED, Document
 from millpond_platform.runs.execution import Execution
+from millpond_platform.scoring.scores import Metric
 from millpond_platform.storage import Storage
 
 # Quick steps share a file, so that a bucket is not written to many times a second.
@@ -63,12 +64,15 @@ class Evaluated(Document):
     step: int
     loss: float
     seconds: float
+    # Each row's summed loss and trained tokens, where the step may come to be compared.
+    rows: Annotated[tuple[tuple[float, int], ...], UNLESS_USED] = ()
 
 
 class Reply(Document):
     prompt: str
     expected: str
     generated: str
+    passed: Annotated[dict[Metric, bool], UNLESS_USED] = Field(default_factory=dict)
 
 
 class Sampled(Document):
@@ -85,10 +89,11 @@ class Checkpointed(Document):
 
 class Published(Document):
     type: Literal["published"] = "published"
-    step: int
+    step: int  # the last that was trained
     adapter_sha256: str
     loss: float | None
     out_of_time: bool
+    weights_step: Annotated[int | None, UNLESS_USED] = None  # that the adapter is of
 
 
 TimedPart = Literal["download", "load", "sampling", "checkpoint", "publication"]

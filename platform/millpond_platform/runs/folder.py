@@ -18,11 +18,13 @@ from millpond_platform.contracts.recipe import Extension, ResourceLimits
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.errors import FolderError, MillpondError
 from millpond_platform.runs.checkpoints import Checkpoint, Checkpoints
-from millpond_platform.runs.events import EventReader, EventWriter
+from millpond_platform.runs.evaluation import validation_steps
+from millpond_platform.runs.events import Checkpointed, EventReader, EventWriter
 from millpond_platform.runs.execution import Execution
+from millpond_platform.runs.history import History
 from millpond_platform.runs.lineage import Weights
 from millpond_platform.runs.plan import Plan, TokenCounts
-from millpond_platform.runs.result import Failure, History, Result
+from millpond_platform.runs.result import Failure, Result
 from millpond_platform.storage import Storage
 
 NODE_LABEL = "ray.io/node-id"
@@ -141,10 +143,16 @@ class RunFolder:
                 raise
 
     def inherit(self, source: "RunFolder", checkpoint: Checkpoint, plan: Plan) -> None:
-        """Another run's checkpoint and its history up to there become attempt 0."""
-        step, execution = checkpoint.manifest.step, checkpoint.manifest.execution
-        EventWriter(self.storage, 0).write(source.history().until(step))
-        self.checkpoints(plan).save(step, 0, execution, checkpoint.state)
+        """Another run's checkpoint, its best before that and its history become attempt 0."""
+        history, last = source.history(), checkpoint.manifest.step
+        inherited = history.until(last)
+        best = history.best({at for at in validation_steps(plan, self.run().settings) if at < last})
+        earlier = source.checkpoints(plan).of_step(best.step) if best else None
+        for one in filter(None, [earlier, checkpoint]):
+            step = one.manifest.step
+            name = self.checkpoints(plan).save(step, 0, one.manifest.execution, one.state)
+            inherited.append(Checkpointed(step=step, name=name))
+        EventWriter(self.storage, 0).write(inherited)
 
     def exists(self) -> bool:
         return self.storage.exists(_RUN)
@@ -160,7 +168,7 @@ class RunFolder:
 
     def end_attempt(self, plan: Plan, error: MillpondError | None) -> Result:
         history = self.history()
-        result = history.result(plan, error)
+        result = history.result(plan, self.run().settings, error)
         self.storage.write(_METRICS, history.metrics())
         self.storage.write(_RESULT, result.to_json())
         return result
@@ -176,6 +184,9 @@ class RunFolder:
 
     def result(self) -> Result | None:
         return self._read(_RESULT, Result)
+
+    def metrics(self) -> bytes:
+        return self.storage.read(_METRICS)
 
     def train_tokens(self, plan: Plan) -> Tokens:
         return self._tokens(_TRAIN, plan.train)

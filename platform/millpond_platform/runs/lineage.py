@@ -61,10 +61,10 @@ def adapter_folder(location: str) -> Storage:
             if folder.exists(WEIGHTS_FILE):
                 return folder
     except (OSError, ValueError) as error:
-        raise ParentError(f"Cannot read {location} ({error}). Check --from.") from None
+        raise ParentError(f"Cannot read {location} ({error}). Check the path.") from None
     raise ParentError(
-        f"{location} holds no {WEIGHTS_FILE}. Give --from a job's id, a finished run's folder or "
-        "an adapter's."
+        f"{location} holds no {WEIGHTS_FILE}. Give a job's id, a finished run's folder or an "
+        "adapter's."
     )
 
 
@@ -123,11 +123,15 @@ def adapter_file(plan: Plan, own: Weights, parent: Weights) -> bytes:
     return save(own, metadata={"format": "pt"})
 
 
-def checkpoint_adapter_sha256(plan: Plan, state: bytes, parent: Weights) -> str:
-    """Of the adapter that would be published from a checkpoint."""
+def checkpoint_adapter(plan: Plan, state: bytes, parent: Weights) -> bytes:
+    """The weights file that would be published from a checkpoint."""
     tensors = load(state)
     own = {name[len(WEIGHT) :]: tensors[name] for name in tensors if name.startswith(WEIGHT)}
-    return sha256(adapter_file(plan, own, parent))
+    return adapter_file(plan, own, parent)
+
+
+def checkpoint_adapter_sha256(plan: Plan, state: bytes, parent: Weights) -> str:
+    return sha256(checkpoint_adapter(plan, state, parent))
 
 
 def scaled(weights: Weights, factor: float) -> Weights:

@@ -53,6 +53,7 @@ class MicroBatch:
     weight: float = 1.0
     is_stem: bool = False
     borrowed: int = 0  # tokens, from the last stem
+    owners: tuple[tuple[Example, int], ...] = ()  # each example, with how many places are its
 
 
 def pack(
@@ -135,6 +136,7 @@ def _forest(ordered: Sequence[Example], cut: Cut) -> MicroBatch:
         segments=tuple(segments),
         is_stem=cut.is_stem,
         borrowed=first,
+        owners=tuple(zip(ordered, map(len, places), strict=True)),
     )
 
 
@@ -147,4 +149,10 @@ def _padded_rows(longest_first: Sequence[Example]) -> MicroBatch:
         tokens[row, : len(example.inputs)] = example.inputs
         places.append(row * width + np.flatnonzero(example.trained[1:]))
     targets = [example.tokens[example.trained] for example in longest_first]
-    return MicroBatch(tokens, np.concatenate(places), np.concatenate(targets, dtype=np.int64), None)
+    return MicroBatch(
+        tokens=tokens,
+        places=np.concatenate(places),
+        targets=np.concatenate(targets, dtype=np.int64),
+        segments=None,
+        owners=tuple(zip(longest_first, map(len, places), strict=True)),
+    )

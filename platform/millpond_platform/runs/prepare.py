@@ -17,6 +17,7 @@ from millpond_platform.data.tokens import Tokens
 from millpond_platform.errors import DataError, ModelError, RecipeError
 from millpond_platform.observer import Observer
 from millpond_platform.runs.architecture import read_shape
+from millpond_platform.runs.evaluation_checks import check_evaluation
 from millpond_platform.runs.lineage import Adapter, as_parent
 from millpond_platform.runs.model import ModelFiles, find_model, find_tokenizer, verify_revision
 from millpond_platform.runs.plan import Plan, TokenCounts
@@ -173,6 +174,7 @@ def make_plan(
         quantize=recipe.millpond.quantize,
         parent=lineage,
     )
+    check_evaluation(plan, recipe.millpond, held_out, tokenizer.tokenizer, observer)
     return Prepared(plan, train, held_out, tokenizer.source, weights)
 
 

@@ -72,7 +72,10 @@ FLAG_FIELDS = {
     "precision": ("millpond", "precision"),
     "quantize": ("millpond", "quantize"),
     "checkpoint_every": ("millpond", "checkpointEvery"),
+    "eval_every": ("millpond", "evalEvery"),
+    "publish": ("millpond", "publish"),
     "samples": ("millpond", "samples"),
+    "answer_regex": ("millpond", "answerRegex"),
     "reference": ("millpond", "reference"),
     "deterministic": ("millpond", "deterministic"),
     "adapter_mode": ("millpond", "adapterMode"),
@@ -151,6 +154,16 @@ def complete_recipe(
         return recipe
     lora = recipe.lora.model_copy(update={"alpha": 2.0 * recipe.lora.rank})
     return recipe.model_copy(update={"lora": lora})
+
+
+def settings_in(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that shape a result, from a recipe or a plan, by their flags in camelCase."""
+    return {
+        to_camel(flag): recipe[section][field]
+        for flag, (section, field) in FLAG_FIELDS.items()
+        if (section != "millpond" or flag in ("quantize", "answer_regex"))
+        and recipe.get(section, {}).get(field) is not None
+    }
 
 
 def read_template(file: Path) -> str:

@@ -48,7 +48,7 @@ class Schedule:
         falling = (self.steps - step + 1) / (self.steps - warm_up + 1)
         return self.optimizer.learning_rate * min(rising, falling)
 
-    def validation_steps(self) -> set[int]:
+    def epoch_ends(self) -> set[int]:
         """The steps that end an epoch, but for the last; thinned out where epochs are many."""
         epochs = range(1, -(-self.rows_seen // self.rows))
         stride = max(1, -(-len(epochs) // _MOST_VALIDATIONS))

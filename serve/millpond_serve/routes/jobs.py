@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from starlette.responses import Response
 
+from millpond_platform.contracts.evaluation import TaskPage
 from millpond_platform.contracts.job import (
     EventPage,
     Job,
@@ -17,7 +18,7 @@ from millpond_platform.contracts.job import (
 )
 from millpond_platform.contracts.recovery import RecoveryRequest
 from millpond_platform.contracts.submission import Submission
-from millpond_platform.jobs import admission, control, recovery, views
+from millpond_platform.jobs import admission, control, recovery, task_pages, views
 from millpond_platform.store import owned
 from millpond_platform.store.jobs import shown_job, shown_page
 from millpond_platform.store.tables import JobRow
@@ -95,6 +96,20 @@ def list_outputs(call: Calling, job_id: str) -> Response:
     """They come, with the receipt, when the job ends."""
     with call.service.database.reading() as session:
         return reply(views.outputs_view(session, owned.find(session, JobRow, call.team, job_id)))
+
+
+@router.get("/{job_id}/evaluations/{evaluation_id}/tasks", response_model=TaskPage)
+def list_evaluation_tasks(
+    call: Calling,
+    job_id: str,
+    evaluation_id: str,
+    cursor: Annotated[int, Query(ge=0, lt=2**31, description="How many to pass over.")] = 0,
+    limit: Annotated[int, Query(ge=1, le=100)] = DEFAULT_PAGE,
+) -> Response:
+    """The generated replies of an output of the kind `evaluation`, each with its score."""
+    return reply(
+        task_pages.task_page(call.service, call.team, job_id, evaluation_id, cursor, limit)
+    )
 
 
 async def _ask(call: Call, job_id: str, wish: State) -> Response:

@@ -99,5 +99,5 @@ def test_a_run_stored_in_the_first_formats_opens_whole():
     folder.verify(plan)
     assert plan.sha256 == result.plan_sha256
     assert folder.checkpoints(plan).latest(print).manifest.step == result.steps == 2
-    assert folder.history().result(plan, None) == result
+    assert folder.history().result(plan, folder.run().settings, None) == result
     assert folder.history().metrics() == folder.storage.read("metrics.jsonl")

@@ -61,5 +61,5 @@ def test_the_rate_warms_up_over_three_percent_and_decays_linearly():
 
 
 def test_validation_is_thinned_out_where_epochs_are_many():
-    assert schedule(10, epochs=3, batch_size=4).validation_steps() == {3, 5}
-    assert len(schedule(10, epochs=100, batch_size=4).validation_steps()) == 10
+    assert schedule(10, epochs=3, batch_size=4).epoch_ends() == {3, 5}
+    assert len(schedule(10, epochs=100, batch_size=4).epoch_ends()) == 10

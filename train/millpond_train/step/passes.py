@@ -1,11 +1,12 @@
-"""Runs a worker's micro-batches in order. Nothing here waits for the device."""
+"""Runs a worker's micro-batches in order. No pass waits for the device."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from millpond_platform.runs.packing import MicroBatch
+from millpond_platform.runs.packing import Example, MicroBatch
 from millpond_train.step.batch import Batch, to_device
 from millpond_train.step.loss import Loss
 from millpond_train.step.stem import Stem
@@ -41,3 +42,18 @@ def add_gradients(
         if waiting and not goes_on:
             backward(Stem.with_followers(*waiting.pop()))
     return total
+
+
+def sum_by_example(
+    examples: Sequence[Example], batches: Sequence[MicroBatch], per_token: Sequence[Tensor]
+) -> Tensor:
+    """From each pass's `Loss.per_token`. An example's tokens may lie in a stem and a follower."""
+    numbers = {example: number for number, example in enumerate(examples)}
+    totals = np.zeros(len(examples))
+    for batch, losses in zip(batches, per_token, strict=True):
+        if batch.owners:
+            owners = [numbers[example] for example, _ in batch.owners]
+            by_target = np.repeat(owners, [count for _, count in batch.owners])
+            by_place = by_target[np.argsort(batch.places, kind="stable")]
+            np.add.at(totals, by_place, losses.double().cpu().numpy())
+    return torch.from_numpy(totals)

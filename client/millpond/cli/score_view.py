@@ -1,0 +1,77 @@
+"""Shows whether training helped: replies before and after, scores, and runs beside each other."""
+
+from rich.text import Text
+
+from millpond.cli.terminal import Terminal, literal
+from millpond_platform.pricing.money import usd
+from millpond_platform.runs.result import TABLE_HEADER, Result
+from millpond_platform.scoring.comparison import Comparison, Standing
+from millpond_platform.scoring.scores import METRIC_NAMES, METRICS, nats, points
+
+_PROMPT_TAIL = 300
+_MOST_SAMPLES_SHOWN = 5
+
+
+def show_samples(terminal: Terminal, result: Result) -> None:
+    for sample in result.samples[:_MOST_SAMPLES_SHOWN]:
+        terminal.out.print()
+        cut = "..." * (len(sample.prompt) > _PROMPT_TAIL)
+        for label, text, style in [
+            ("Prompt", cut + sample.prompt[-_PROMPT_TAIL:], "dim"),
+            ("Wanted", sample.expected, ""),
+            ("Before", sample.before, "yellow"),
+            ("After", sample.after, "green"),
+        ]:
+            line = literal(" ".join(text.split("\n")).strip(), style)
+            terminal.out.print(Text.assemble((f"{label:<7}", "bold"), line))
+    if len(result.samples) > _MOST_SAMPLES_SHOWN:
+        terminal.out.print(Text(f"\nresult.json has all {len(result.samples):,} replies.", "dim"))
+
+
+def show_scores(terminal: Terminal, result: Result) -> None:
+    if rows := result.table():
+        terminal.out.print()
+        terminal.print_table(TABLE_HEADER, rows)
+    if result.published_step and result.published_step < result.steps:
+        terminal.out.print(f"The adapter is of step {result.published_step:,}.")
+    elif result.best_step and result.best_step != result.published_step:
+        best = f"Step {result.best_step:,} had a lower loss, {result.best_loss:.4f}"
+        terminal.out.print(f"{best}. Its checkpoint is kept, and can be published.")
+
+
+def show_comparison(terminal: Terminal, ranking: Comparison) -> None:
+    runs = ranking.runs
+    settings = list(dict.fromkeys(key for run in runs for key in run.settings))
+    metrics = [metric for metric in METRICS if any(metric in run.scores for run in runs)]
+    in_words = nats if ranking.by == "loss" else points
+
+    def row(run: Standing) -> list[str]:
+        return [
+            str(run.place or "-"),
+            run.name,
+            run.state,
+            *(_setting(run.settings.get(key, "")) for key in settings),
+            f"{run.published_step:,}" if run.published_step else "",
+            "" if run.spend_usd is None else usd(run.spend_usd),
+            "" if run.loss is None else f"{run.loss:.4f}",
+            *(f"{run.scores[one].value:.0%}" if one in run.scores else "" for one in metrics),
+            in_words(run.behind_first) if run.behind_first else "",
+        ]
+
+    header = ["#", "Run", "State", *settings, "Step", "Spend", "Loss"]
+    header += [*(METRIC_NAMES[one] for one in metrics), "Against the first (95%)"]
+    terminal.print_table(header, map(row, runs))
+    by = "loss" if ranking.by == "loss" else METRIC_NAMES[ranking.by].lower()
+    lines = [f"\nRanked by {by}, on the same {ranking.held_out_rows:,} held-out rows."]
+    others = [run for run in runs if run.place and run.place > 1]
+    if close := [
+        run for run in others if not (run.behind_first and run.behind_first.excludes_zero)
+    ]:
+        lines += [f"These rows cannot tell the first from {', '.join(run.name for run in close)}."]
+    terminal.out.print(literal(" ".join(lines)))
+
+
+def _setting(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(value)
+    return f"{value:g}" if isinstance(value, float) else str(value)

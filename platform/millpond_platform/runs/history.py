@@ -1,0 +1,143 @@
+"""A run's events over all its attempts, from which its metrics and result are worked out."""
+
+from collections.abc import Collection, Iterable
+
+from millpond_platform.contracts.recipe import Extension
+from millpond_platform.errors import MillpondError
+from millpond_platform.runs.evaluation import validation_steps
+from millpond_platform.runs.events import (
+    Checkpointed,
+    Evaluated,
+    Event,
+    Published,
+    Sampled,
+    Started,
+    Stepped,
+)
+from millpond_platform.runs.execution import Execution
+from millpond_platform.runs.plan import Plan
+from millpond_platform.runs.result import (
+    Failure,
+    Findings,
+    HeldOutLoss,
+    HeldOutRows,
+    Result,
+    Sample,
+)
+from millpond_platform.scoring.intervals import loss_change
+from millpond_platform.scoring.scores import Passed, scores_of
+
+_METRICS = {"step", "loss", "gradient_norm", "learning_rate", "tokens", "seconds"}
+
+
+class History:
+    """It holds each step once."""
+
+    def __init__(self, events: Iterable[Event]) -> None:
+        self.steps: dict[int, Stepped] = {}
+        self.evaluations: dict[int, Evaluated] = {}
+        self.samples: dict[int, Sampled] = {}
+        self.checkpoints: dict[int, str] = {}
+        self.execution: Execution | None = None
+        self.published: Published | None = None
+        for event in events:
+            self.add(event)
+
+    def add(self, event: Event) -> None:
+        match event:
+            case Started():
+                self.execution = event.execution
+                self._forget_after(event.from_step)
+            case Stepped():
+                self.steps[event.step] = event
+            case Evaluated():
+                self.evaluations[event.step] = event
+            case Sampled():
+                self.samples[event.step] = event
+            case Checkpointed():
+                self.checkpoints[event.step] = event.name
+            case Published():
+                self.published = event
+
+    def metrics(self) -> bytes:
+        lines = (step.model_dump_json(include=_METRICS) for step in self.steps.values())
+        return "".join(f"{line}\n" for line in lines).encode()
+
+    def until(self, last: int) -> list[Event]:
+        """What a run that goes on from that step inherits."""
+        kinds = (self.steps, self.evaluations, self.samples)
+        return [event for by_step in kinds for step, event in by_step.items() if step <= last]
+
+    def best(self, among: Collection[int]) -> Evaluated | None:
+        """The earliest with the least loss. The steps are named, so that one at which an earlier
+        attempt happened to end cannot change what a resumed run publishes."""
+        found = (one for step, one in self.evaluations.items() if step in among and one.rows)
+        return min(found, key=lambda one: (one.loss, one.step), default=None)
+
+    def findings(self, step: int) -> Findings:
+        before, after = self.evaluations.get(0), self.evaluations.get(step)
+        change = None
+        if before and after and before.rows and after.rows:
+            old, new = ([loss for loss, _ in one.rows] for one in (before, after))
+            change = loss_change(old, new, [tokens for _, tokens in after.rows])
+        return Findings(
+            published_step=step,
+            baseline_loss=before.loss if before else None,
+            final_loss=after.loss if after else None,
+            loss_change=change,
+            scores=scores_of(sample.passed for sample in self._before_and_after(step)),
+        )
+
+    def result(self, plan: Plan, settings: Extension, error: MillpondError | None) -> Result:
+        losses = {step: event.loss for step, event in sorted(self.evaluations.items())}
+        last, published = max(self.steps, default=0), self.published
+        step = published.weights_step if published else None
+        findings = self.findings(step) if step else Findings(baseline_loss=losses.get(0))
+        validations = validation_steps(plan, settings)
+        best = self.best({*validations, last}) if validations else None
+        return Result(
+            **dict(findings) | {"final_loss": published.loss if published else None},
+            status="failed" if error else "succeeded",
+            error=Failure.of(error) if error else None,
+            steps=last,
+            planned_steps=plan.schedule.steps,
+            held_out_losses=tuple(HeldOutLoss(step=at, loss=loss) for at, loss in losses.items()),
+            best_step=best.step if best else None,
+            best_loss=best.loss if best else None,
+            best_checkpoint=self.checkpoints.get(best.step) if best else None,
+            adapter_sha256=published.adapter_sha256 if published else None,
+            plan_sha256=plan.sha256,
+            execution=self.execution,
+            peak_memory_bytes=max((s.peak_memory_bytes for s in self.steps.values()), default=None),
+            samples=self._before_and_after(step or max(self.samples, default=0)),
+            held_out_rows=self._rows(plan, step) if step else None,
+        )
+
+    def _forget_after(self, last: int) -> None:
+        for by_step in (self.steps, self.evaluations, self.samples, self.checkpoints):
+            for step in [step for step in by_step if step > last]:
+                del by_step[step]
+
+    def _rows(self, plan: Plan, step: int) -> HeldOutRows | None:
+        if not (evaluation := self.evaluations.get(step)) or not evaluation.rows:
+            return None
+        losses, tokens = zip(*evaluation.rows, strict=True)
+        return HeldOutRows(sha256=plan.held_out.sha256, tokens=tokens, losses=losses)
+
+    def _before_and_after(self, step: int) -> tuple[Sample, ...]:
+        if not step or not {0, step} <= self.samples.keys():
+            return ()
+        return tuple(
+            Sample(
+                prompt=old.prompt,
+                expected=old.expected,
+                before=old.generated,
+                after=new.generated,
+                passed={
+                    metric: Passed(before=old.passed[metric], after=after)
+                    for metric, after in new.passed.items()
+                    if metric in old.passed
+                },
+            )
+            for old, new in zip(self.samples[0].replies, self.samples[step].replies, strict=True)
+        )

@@ -1,0 +1,117 @@
+"""What an adapter's folder says of how it was made: a record for programs, a card for people."""
+
+import json
+import re
+from importlib.metadata import version
+from typing import Literal
+
+from millpond_platform.contracts.canonical import sha256
+from millpond_platform.contracts.common import Document
+from millpond_platform.runs.lineage import PLAN_FILE
+from millpond_platform.runs.plan import Plan, TokenCounts
+from millpond_platform.runs.result import TABLE_HEADER, Findings
+
+RECORD_FILE, CARD_FILE = "millpond_record.json", "README.md"
+_NOT_SCORED = "It was not scored on held-out rows.\n"
+_PACKAGES = ("millpond", "torch", "transformers", "peft", "deepspeed", "ray")
+
+
+class Record(Document):
+    format: Literal["millpond.record.v1"] = "millpond.record.v1"
+    adapter_sha256: str
+    precision: str
+    versions: dict[str, str]
+    answer_regex: str | None
+    findings: Findings
+
+
+def installed_versions() -> dict[str, str]:
+    return {name: version(name) for name in _PACKAGES}
+
+
+def model_card(plan: Plan, record: Record | None, *, is_on_hub: bool, is_merged: bool) -> str:
+    """An adapter from before there were records has none."""
+    library = "transformers" if is_merged else "peft"
+    loader = "AutoModelForCausalLM" if is_merged else "AutoPeftModelForCausalLM"
+    # The Hub refuses a card whose base_model is a path.
+    base_model = f"base_model: {json.dumps(plan.base_model.id)}\n" if is_on_hub else ""
+    scores = record.findings.table() if record else []
+    return f"""---
+{base_model}library_name: {library}
+pipeline_tag: text-generation
+tags: [lora, sft, millpond]
+---
+
+# {"Model with a merged LoRA adapter" if is_merged else "LoRA adapter"}
+
+Trained with Millpond. `{PLAN_FILE}` holds every setting that defines it.
+
+{_table(["", ""], [[name, value] for name, value in _facts(plan, record).items()])}
+{_table(TABLE_HEADER, scores) if scores else _NOT_SCORED}
+```python
+from {library} import {loader}
+from transformers import AutoTokenizer, GenerationConfig
+
+folder = "path/to/this/folder"
+model = {loader}.from_pretrained(folder)
+tokenizer = AutoTokenizer.from_pretrained(folder)
+{_prompt_example(plan)}
+config = GenerationConfig.from_pretrained(folder, max_new_tokens=256)
+print(tokenizer.decode(model.generate(**prompt, generation_config=config)[0]))
+```
+"""
+
+
+def _facts(plan: Plan, record: Record | None) -> dict[str, str]:
+    lora, optimizer, parent = plan.published, plan.optimizer, plan.parent
+    facts = {
+        "Base model": f"{_code(plan.base_model.id)} at `{plan.base_model.revision}`"
+        + f", held in {plan.quantize}" * bool(plan.quantize),
+        "Training data": _data(plan.train),
+        "Held-out data": _data(plan.held_out),
+        "Chat template": f"`{plan.base_model.chat_template_hash}`",
+        "Stop tokens": ", ".join(map(str, plan.stop_token_ids)),
+        "LoRA": f"rank {lora.rank}, alpha {lora.alpha:g}, dropout {lora.dropout:g}",
+        "Target modules": ", ".join(map(_code, lora.target_modules)),
+        "Recipe": f"learning rate {optimizer.learning_rate:g}, {optimizer.epochs:g} epochs, "
+        f"{optimizer.rows_a_step:,} rows a step, at most {plan.dataset.max_sequence_length:,} "
+        f"tokens an example, seed {optimizer.seed}",
+    }
+    if parent:
+        facts["Parent"] = f"rank {parent.rank}, by `{parent.mode}`"
+    if record:
+        step = record.findings.published_step
+        facts["Step"] = f"{step:,} of {plan.schedule.steps:,}, in {record.precision}"
+        facts["Adapter weights"] = f"`{record.adapter_sha256}`"
+        facts["Versions"] = ", ".join(f"{name} {at}" for name, at in record.versions.items())
+    if record and record.answer_regex:
+        facts["Answers picked by"] = _code(record.answer_regex)
+    return facts
+
+
+def _data(counts: TokenCounts) -> str:
+    return f"{counts.rows:,} row{'s' * (counts.rows != 1)}, tokens hashing to `{counts.sha256}`"
+
+
+def _code(text: str) -> str:
+    """A user's text for a table's cell, in which it is neither Markdown nor HTML."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    space = " " * ("`" in text)
+    cell = " ".join(text.splitlines()).replace("|", "\\|")
+    return f"{fence}{space}{cell}{space}{fence}"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
+def _prompt_example(plan: Plan) -> str:
+    if plan.base_model.chat_template_hash == sha256(b""):
+        return 'prompt = tokenizer("Once upon a time", return_tensors="pt")'
+    variables = f", **{plan.template_kwargs!r}" if plan.template_kwargs else ""
+    return (
+        'chat = [{"role": "user", "content": "Hello"}]\n'
+        "prompt = tokenizer.apply_chat_template(\n"
+        f'    chat, add_generation_prompt=True, return_tensors="pt"{variables}\n'
+        ")"
+    )

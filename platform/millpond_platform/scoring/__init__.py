@@ -1,0 +1,1 @@
+"""Whether training helped: replies judged against the expected ones, with intervals."""

@@ -1,0 +1,120 @@
+"""Ranks runs that were scored on the same held-out rows."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from millpond_platform.contracts.common import Document
+from millpond_platform.errors import InputError
+from millpond_platform.runs.result import Result
+from millpond_platform.scoring.intervals import Interval, loss_change, share_change
+from millpond_platform.scoring.scores import METRICS, Metric
+
+RankedBy = Literal["loss"] | Metric
+RANKED_BY: tuple[RankedBy, ...] = ("loss", *METRICS)
+
+
+class Entrant(NamedTuple):
+    name: str
+    state: str
+    result: Result | None
+    settings: dict[str, Any]  # by their flags
+    spend_usd: float | None = None
+
+
+class Standing(Document):
+    name: str
+    state: str
+    place: int | None  # None for a run that lacks the figure
+    behind_first: Interval | None  # its figure less the first's, row by row
+    loss: float | None
+    scores: dict[Metric, Interval]
+    published_step: int | None
+    settings: dict[str, Any]  # in which the runs differ
+    spend_usd: float | None
+
+
+class Comparison(Document):
+    by: RankedBy
+    held_out_sha256: str
+    held_out_rows: int
+    runs: list[Standing]
+
+
+class _Figures(NamedTuple):
+    entrant: Entrant
+    loss: float
+    losses: tuple[float, ...]
+    passed: list[bool]
+
+
+def compare(entrants: Sequence[Entrant], by: RankedBy) -> Comparison:
+    ranked, panels, questions = [], {}, {}
+    for one in entrants:
+        if not one.result or not (rows := one.result.held_out_rows):
+            continue
+        samples = [sample for sample in one.result.samples if by in sample.passed]
+        passed = [sample.passed[by].after for sample in samples if by != "loss"]
+        if passed or by == "loss":
+            ranked.append(_Figures(one, sum(rows.losses) / sum(rows.tokens), rows.losses, passed))
+            panels[rows.sha256] = one.name, rows
+            pattern = one.settings.get("answerRegex") if by == "answer" else None
+            questions[len(passed), pattern] = one.name
+    _require_alike(by, [name for name, _ in panels.values()], list(questions.values()))
+    [(_, rows)] = panels.values()
+    ranked.sort(key=lambda one: (-sum(one.passed), one.loss))
+
+    differing = {
+        key
+        for one in entrants
+        for key, value in one.settings.items()
+        if any(other.settings.get(key) != value for other in entrants if other.settings)
+    }
+    first, standings = ranked[0], []
+    for place, figures in enumerate(ranked, 1):
+        behind = None
+        if place > 1 and by == "loss":
+            behind = loss_change(first.losses, figures.losses, rows.tokens)
+        elif place > 1:
+            behind = share_change(first.passed, figures.passed)
+        standings.append(_standing(figures.entrant, differing, place, behind))
+    placed = {one.name for one in standings}
+    standings += [_standing(one, differing) for one in entrants if one.name not in placed]
+    return Comparison(
+        by=by, held_out_sha256=rows.sha256, held_out_rows=len(rows.tokens), runs=standings
+    )
+
+
+def _require_alike(by: RankedBy, by_rows: list[str], by_questions: list[str]) -> None:
+    """Each list has a run for each way in which they were scored."""
+    if not by_rows:
+        flags = "--samples and --answer-regex" if by == "answer" else "--samples"
+        fix = "published an adapter" if by == "loss" else f"have such replies, from {flags}"
+        raise InputError(f"None of these runs has been scored by {by}. Name runs that {fix}.")
+    if by_rows[1:]:
+        raise InputError(
+            f"{by_rows[0]} and {by_rows[1]} were scored on different held-out tokens, so their "
+            "figures say nothing of each other. Train both with the same --eval, tokenizer and "
+            "template."
+        )
+    if by_questions[1:]:
+        raise InputError(
+            f"{by_questions[0]} and {by_questions[1]} differ in --samples or --answer-regex. Rank "
+            "them --by loss."
+        )
+
+
+def _standing(
+    one: Entrant, differing: set[str], place: int | None = None, behind: Interval | None = None
+) -> Standing:
+    result = one.result
+    return Standing(
+        name=one.name,
+        state=one.state,
+        place=place,
+        behind_first=behind,
+        loss=result.final_loss if result else None,
+        scores={score.metric: score.after for score in result.scores} if result else {},
+        published_step=result.published_step if result else None,
+        settings={key: value for key, value in one.settings.items() if key in differing},
+        spend_usd=one.spend_usd,
+    )

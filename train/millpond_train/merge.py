@@ -1,0 +1,70 @@
+"""Folds an adapter into its base model's weights, and checks that the logits have stayed."""
+
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from peft import PeftModel
+from safetensors import SafetensorError
+from transformers import GenerationConfig
+
+from millpond_platform.errors import CapacityError, ModelError, RunError
+from millpond_platform.runs.architecture import read_shape
+from millpond_platform.runs.lineage import CONFIG_FILE, WEIGHTS_FILE
+from millpond_platform.runs.memory import GIB
+from millpond_platform.runs.model import ModelFiles
+from millpond_platform.runs.plan import Plan
+from millpond_train.step.model import load_base
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_PROBE_TOKENS = 32
+_MOST_FP32_DRIFT = 1e-3  # of the largest logit
+_HEADROOM = 1.2
+
+
+def merge_in_place(folder: Path, plan: Plan, base_files: ModelFiles, precision: str) -> float:
+    """Turns an adapter's folder into a whole model's. Gives the most that a logit has moved, as a
+    share of the largest."""
+    dtype = DTYPES[precision]
+    _require_memory(base_files, dtype)
+    try:
+        # The adapter has learnt to correct the 4-bit weights, so those are what it is folded into.
+        nf4_on = torch.device("cpu") if plan.quantize else None
+        base: Any = load_base(base_files.folder, dtype, nf4_on=nf4_on)[0]
+    except ImportError:
+        raise ModelError("It was trained in nf4. Install that: pip install '.[nf4]'.") from None
+    except (OSError, SafetensorError) as error:
+        message = f"The weights of {base_files.id} cannot be read ({error}). Fetch them again."
+        raise ModelError(message) from None
+    if plan.quantize:
+        base = base.dequantize(dtype=dtype)
+    vocabulary = base.get_input_embeddings().num_embeddings
+    length = min(_PROBE_TOKENS, plan.dataset.max_sequence_length)
+    probe = torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        adapted = PeftModel.from_pretrained(base, folder, torch_device="cpu").eval()
+        before = adapted(input_ids=probe).logits.float()
+        merged = adapted.merge_and_unload()
+        drift = float((merged(input_ids=probe).logits - before).abs().max() / before.abs().max())
+    if not drift <= (_MOST_FP32_DRIFT if dtype == torch.float32 else 1):
+        raise RunError(
+            f"Merging moved the logits by {drift:.1%}, so nothing was written. Export the adapter "
+            "without --merged."
+        )
+    merged.generation_config = GenerationConfig.from_pretrained(folder)
+    merged.config.get_text_config().eos_token_id = plan.stop_token_ids[0]  # which GGUF goes by
+    for name in (CONFIG_FILE, WEIGHTS_FILE):  # or transformers would apply the adapter again
+        (folder / name).unlink()
+    merged.save_pretrained(folder, max_shard_size="5GB")
+    return drift
+
+
+def _require_memory(files: ModelFiles, dtype: torch.dtype) -> None:
+    needed = read_shape(files.id, files.folder).parameters * dtype.itemsize * _HEADROOM
+    if needed > (free := psutil.virtual_memory().available):
+        half = "Give --precision bf16 for half of that, or use" if dtype.itemsize > 2 else "Use"
+        raise CapacityError(
+            f"Merging needs {needed / GIB:.0f} GiB of memory, and {free / GIB:.0f} are free. "
+            f"{half} a larger machine."
+        )
