@@ -122,7 +122,7 @@ def runs(tmp_path_factory, tiny_model, sums):
     overfit = {"epochs": 60, "lr": 0.02, "held_out": [ping], "samples": 1}
     add("ping", overfit | {"template": template_file("gemma3")}, gemma, ping)
     # It learns the form of a reply first, and then words that the held-out rows do not have.
-    others = [{"prompt": "ping", "completion": f"[1,{n}]"} for n in ("3", "45", "678")]
+    others = [{"prompt": "ping", "completion": f"[1,{n}]"} for n in ("3", "45", "6,7,8,9,0,1")]
     others.append({"prompt": "pong", "completion": "Oslo is the capital. What is the answer? " * 9})
     overfitting = {
         "epochs": 40,
@@ -133,7 +133,7 @@ def runs(tmp_path_factory, tiny_model, sums):
         "answer_regex": r"\[(\d),",
         "eval_every": 2,
     }
-    pong = write_jsonl(root / "pong.jsonl", [{"prompt": "ping", "completion": "[1,2]"}])
+    pong = write_jsonl(root / "pong.jsonl", [{"prompt": "ping", "completion": "[1,2,9,8,7,6,5,4]"}])
     add("best", overfitting | {"publish": "best"}, data=pong)
     add("last", overfitting, data=pong)
     train_all(made.values())
@@ -275,7 +275,7 @@ def test_the_best_checkpoint_is_kept_and_can_be_published(runs, resumed):
 
 def test_replies_are_scored_before_and_after(runs):
     result = runs["last"].result()
-    assert [one.after for one in result.samples] == ["[1,2]"] * 3
+    assert [one.after for one in result.samples] == ["[1,2,9,8,7,6,5,4]"] * 3
     assert [
         (one.metric, one.samples, one.before.value, one.after.value) for one in result.scores
     ] == [

@@ -6,9 +6,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from tensorboard.compat.proto.event_pb2 import Event as BoardEvent
-from tensorboard.summary.writer.record_writer import RecordWriter
-
 from millpond_platform.runs import events
 from millpond_platform.storage import Storage
 
@@ -33,6 +30,10 @@ def step_values(line: Mapping[str, float]) -> dict[str, float]:
 
 
 def event_file(points: Iterable[Point]) -> bytes:
+    # Not at the top, where they would delay the start of every run.
+    from tensorboard.compat.proto.event_pb2 import Event as BoardEvent
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
     writer = RecordWriter(file := io.BytesIO())
     writer.write(BoardEvent(file_version="brain.Event:2").SerializeToString())
     for step, at, values in points:
