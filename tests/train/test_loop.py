@@ -122,12 +122,13 @@ def runs(tmp_path_factory, tiny_model, sums):
     overfit = {"epochs": 60, "lr": 0.02, "held_out": [ping], "samples": 1}
     add("ping", overfit | {"template": template_file("gemma3")}, gemma, ping)
     # It learns the form of a reply first, and then words that the held-out rows do not have.
-    others = [{"prompt": "ping", "completion": f"[1,{n}]"} for n in ("3", "45", "6,7,8,9,0,1")]
+    others = [{"prompt": "ping", "completion": f"[1,{n}]"} for n in ("3", "45", "678")]
     others.append({"prompt": "pong", "completion": "Oslo is the capital. What is the answer? " * 9})
     overfitting = {
         "epochs": 40,
         "batch_size": 1,
-        "lr": 0.02,
+        "lr": 0.01,
+        "target_modules": ["lm_head", "down_proj", "v_proj"],
         "held_out": [write_jsonl(root / "others.jsonl", others)],
         "samples": 3,
         "answer_regex": r"\[(\d),",
