@@ -98,7 +98,7 @@ def test_from_a_file_to_an_adapter_on_a_phone(start_pond, open_console, sums):
     finish_with_replies(pond.attempt(named.job))
     pond.tick(10)
     expect(page.locator(".state")).to_have_text("Succeeded")
-    expect(page.locator(".reply.before pre")).to_have_text(f"No {MARKUP}")
+    expect(page.locator(".reply.before pre").first).to_have_text(f"No {MARKUP}")
     expect(page.locator("#held-out-loss circle")).to_have_count(2)
     assert page.title().startswith(MARKUP)
     assert fits_the_window(page)

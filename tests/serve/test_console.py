@@ -122,10 +122,15 @@ def test_a_job_is_shown_as_text_to_its_team_alone_and_no_forged_form_acts(pond, 
     text = ann.get(here).text
     for shown in ("$0.01 of a $5.00 cap", "Held-out loss 1.0000 from 2.5000", f"No {MARKUP}"):
         assert shown in text
+    for scored in ("Change: -1.500", "100% 68% to 100%", "+100 Better", "Before ✗ Exact match"):
+        assert scored in text
     assert ann.http.get(f"{here}/log").headers["content-type"].startswith("text/plain")
     adapter = pond.ann.http.get(f"/v1/millpond/jobs/{job.id}/outputs/adapter").content
     assert ann.http.get(f"{here}/outputs/adapter").content == adapter
 
+    older = (Path(__file__).parents[1] / "fixtures/run-v1/result.json").read_bytes()
+    pond.service.storage("red").write(f"jobs/{job.id}/result.json", older)
+    assert "no replies to show" in ann.get(here).text
     pond.service.storage("red").remove_folder(f"jobs/{job.id}")  # as retention would
     assert "other files have been deleted" in ann.get(here).text
 
@@ -188,7 +193,7 @@ def test_a_form_keeps_what_was_typed_and_makes_one_job(start_pond, visit, sums):
     assert page.faulty_fields == ["rank"]
     assert "“LoRA rank” is 0" in page.text
     wrong = [("lr", "fast"), ("lr", "nan"), ("model", "/etc"), ("samples", "1.5")]
-    for field, typed in [*wrong, ("encoding", "e" * 4_000)]:
+    for field, typed in [*wrong, ("answerRegex", "("), ("encoding", "e" * 4_000)]:
         refused = ann.send(page, NEW, **{"rank": "4", field: typed})
         assert (refused.faulty_fields, refused.fields[field]) == ([field], typed)
 
@@ -196,7 +201,7 @@ def test_a_form_keeps_what_was_typed_and_makes_one_job(start_pond, visit, sums):
     for shown in ("1 row is bad", "with “Leave out bad rows”", "sums.jsonl, line 2", MARKUP):
         assert shown in checked.text
     assert "maximumSpendUsd" not in checked.fields
-    priced = ann.send(page, NEW, rank="4", skipBadRows="on")
+    priced = ann.send(page, NEW, rank="4", skipBadRows="on", answerRegex=r"\d+ ")
     assert "Rows 13 of 14 read" in priced.text
     offerings = pond.ray.stock().offerings
     assert all(one.id in priced.text for one in offerings)
@@ -216,6 +221,7 @@ def test_a_form_keeps_what_was_typed_and_makes_one_job(start_pond, visit, sums):
     submission = pond.ann.client.describe(named.job.id).submission
     assert (named.name, submission["budget"]["maximumSpendUsd"]) == ("Monday", 4)
     assert submission["job"]["recipe"]["lora"]["rank"] == 4
+    assert submission["job"]["recipe"]["millpond"]["answerRegex"] == r"\d+ "
     assert submission["gpuSelection"]["availabilityId"] == two
     assert ann.send(low, REVIEW, maximumSpendUsd="5").status == 409
 

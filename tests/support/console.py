@@ -62,18 +62,23 @@ class Visitor:
         return self.send(self.get("/console/sign-in"), "/console/sign-in", key=key)
 
 
-def finish_with_replies(attempt, after="7", first=1):
-    """Of a run whose one sample was wrong before, and is `after` at the end."""
+def finish_with_replies(attempt):
+    """Of a run whose eight samples were all wrong before, and are right at the end."""
 
     def measured(step, loss, generated):
-        reply = events.Reply(prompt=f"Add {MARKUP}", expected="7", generated=generated)
-        evaluated = events.Evaluated(step=step, loss=loss, seconds=1)
-        return evaluated, events.Sampled(step=step, replies=[reply])
+        passed = {"exact": generated == "7"}
+        reply = events.Reply(
+            prompt=f"Add {MARKUP}", expected="7", generated=generated, passed=passed
+        )
+        evaluated = events.Evaluated(step=step, loss=loss, seconds=1, rows=[(loss, 1)] * 8)
+        return evaluated, events.Sampled(step=step, replies=[reply] * 8)
 
     steps = attempt.run.plan.schedule.steps
-    attempt.train(first, steps)
-    attempt.emit(*measured(0, 2.5, f"No {MARKUP}"), *measured(steps, 1, after))
+    attempt.train(1, steps)
+    attempt.emit(*measured(0, 2.5, f"No {MARKUP}"), *measured(steps, 1, "7"))
     attempt.publish(steps)
+    published = {"adapter_sha256": "a" * 64, "loss": 1, "out_of_time": False}
+    attempt.emit(events.Published(step=steps, weights_step=steps, **published))
     attempt.end()
 
 

@@ -31,6 +31,7 @@ MAIN_SETTINGS = (
 MORE_SETTINGS = (
     Setting("maxLength", "Longest example", "In tokens.", "8192"),
     Setting("maxSteps", "Most steps", "Ends before the epochs do.", "No limit"),
+    Setting("evalEvery", "Steps between evaluations", "Of the held-out loss.", "Each epoch"),
     Setting("maxExamples", "Most rows", "Chosen by their hash.", "100000"),
     Setting("alpha", "LoRA alpha", "The adapter's scale.", "Twice the rank"),
     Setting("seed", "Seed", "For row order and first weights.", "17"),

@@ -11,15 +11,9 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from millpond_platform.contracts.wire import timestamp
 from millpond_platform.pricing.money import dollars
 from millpond_platform.pricing.wording import duration, phase_name, price
+from millpond_platform.scoring.scores import METRIC_NAMES
 from millpond_serve.console.session import HOME
 from millpond_serve.refusals import error_response
-
-_METRIC_NAMES = {
-    "exact": "Exact match",
-    "json": "Valid JSON",
-    "toolCall": "Right tool call",
-    "answer": "Right answer",
-}
 
 
 class Refusal(NamedTuple):
@@ -70,7 +64,7 @@ _TEMPLATES.filters |= {
     "duration": duration,
     "grouped": "{:,}".format,
     "loss": "{:.4f}".format,
-    "metric_name": lambda metric: _METRIC_NAMES.get(metric, metric),
+    "metric_name": METRIC_NAMES.get,
     "percent": "{:.0%}".format,
     "phase_name": phase_name,
     "price": price,
