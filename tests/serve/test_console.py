@@ -194,7 +194,7 @@ def test_a_form_keeps_what_was_typed_and_makes_one_job(start_pond, visit, sums):
     assert "“LoRA rank” is 0" in page.text
     wrong = [("lr", "fast"), ("lr", "nan"), ("model", "/etc"), ("samples", "1.5")]
     for field, typed in [*wrong, ("answerRegex", "("), ("encoding", "e" * 4_000)]:
-        refused = ann.send(page, NEW, **{"rank": "4", field: typed})
+        refused = ann.send(page, NEW, **{"rank": "4", "skipBadRows": "on", field: typed})
         assert (refused.faulty_fields, refused.fields[field]) == ([field], typed)
 
     checked = ann.send(page, NEW, rank="4")

@@ -76,7 +76,7 @@ def finish_with_replies(attempt):
     steps = attempt.run.plan.schedule.steps
     attempt.train(1, steps)
     attempt.emit(*measured(0, 2.5, f"No {MARKUP}"), *measured(steps, 1, "7"))
-    attempt.publish(steps)
+    attempt.publish(steps)  # which does not say whose weights they are
     published = {"adapter_sha256": "a" * 64, "loss": 1, "out_of_time": False}
     attempt.emit(events.Published(step=steps, weights_step=steps, **published))
     attempt.end()
