@@ -1,5 +1,6 @@
 """HTTP to the service, with its errors turned back into Millpond's."""
 
+import json
 import os
 import time
 from collections.abc import Iterator
@@ -61,6 +62,14 @@ class Connection:
 
     def post(self, model: type[_Model], path: str, **content: Any) -> _Model:
         return self._ask(model, "POST", path, timeout=_PATIENT, **content)
+
+    def events(self, path: str, document: Any) -> Iterator[str]:
+        """Posts, and gives the data of each server-sent event of the reply."""
+        body = {"content": json.dumps(document), "headers": {"Content-Type": "application/json"}}
+        with self.stream("POST", path, timeout=_PATIENT, **body) as response:
+            for line in response.iter_lines():
+                if line.startswith("data: {"):
+                    yield line.removeprefix("data: ")
 
     @contextmanager
     def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:

@@ -67,6 +67,18 @@ class ServiceSettings(Settings):
     max_upload_bytes: PositiveInt = 1 << 30
     check_seconds: PositiveFloat = 900
     check_memory_bytes: PositiveInt = 8 << 30
+    default_max_usd: Annotated[float, Field(ge=0, le=1_000_000)] = 10
+    default_gpu: str | None = None
+    chat_gpu: bool = False
+    chat_threads: PositiveInt | None = None
+    chat_max_tokens: PositiveInt = 4_096
+    chat_max_prompt_tokens: PositiveInt = 8_192
+    chat_concurrency: PositiveInt = 4
+    chat_queue: PositiveInt = 16
+    chat_adapters: PositiveInt = 8
+    chat_seconds: PositiveFloat = 600
+    chat_template_seconds: PositiveFloat = 10
+    chat_idle_seconds: PositiveFloat = 300
 
     @property
     def database(self) -> str:

@@ -17,13 +17,24 @@ from millpond_platform.contracts.job import ApiError
 from millpond_platform.contracts.wire import refusal_of
 from millpond_platform.errors import RequestError
 from millpond_platform.jobs.service import Service
+from millpond_serve.chat.lane import ChatLane, Replies
 from millpond_serve.gate import DOCS_ASSETS, Gate
 from millpond_serve.refusals import error_response
-from millpond_serve.routes import files, jobs, operations, own, preparations, projects, training
+from millpond_serve.routes import (
+    chat,
+    files,
+    fine_tuning,
+    jobs,
+    operations,
+    own,
+    preparations,
+    projects,
+    training,
+)
 from millpond_serve.routing import BODY_MODELS, SlowLane
 
 
-def build_api(service: Service) -> FastAPI:
+def build_api(service: Service, replies: Replies) -> FastAPI:
     api = FastAPIOffline(
         title="Millpond",
         version=version("millpond"),
@@ -36,8 +47,10 @@ def build_api(service: Service) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     api.state.service, api.state.slow_lane = service, SlowLane()
-    for subject in (jobs, training, preparations, projects, files, own, operations):
-        error = OpenAiError if subject is files else ApiError
+    api.state.chat_lane = ChatLane(service, replies)
+    like_openai = (files, fine_tuning, chat)
+    for subject in (jobs, training, preparations, projects, *like_openai, own, operations):
+        error = OpenAiError if subject in like_openai else ApiError
         api.include_router(subject.router, responses={"default": {"model": error}})
     api.add_middleware(Gate, service=service)
     api.exception_handler(RequestValidationError)(_refuse_parameter)

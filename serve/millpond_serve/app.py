@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from ray import serve
@@ -12,6 +13,7 @@ from starlette.types import ASGIApp
 from millpond_platform.jobs.service import Service
 from millpond_platform.settings import ServiceSettings, read_service_settings
 from millpond_serve.api import build_api
+from millpond_serve.chat.deployment import chat_deployment, remote_replies
 from millpond_serve.cluster import RayCluster
 from millpond_serve.reconciler import Reconciler
 
@@ -56,13 +58,13 @@ class ReconcilerReplica:
 
 
 class ApiReplica:
-    def __init__(self, settings: ServiceSettings, _reconciler: Any) -> None:
+    def __init__(self, settings: ServiceSettings, _reconciler: Any, chat: Any) -> None:
         os.environ.update(QUIET_LIBRARIES)
-        self._service = Service(settings)
+        self._service, self._chat = Service(settings), chat
         self._service.sandbox.warm_up()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return build_api(self._service)
+        return build_api(self._service, partial(remote_replies, self._chat))
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:
@@ -85,4 +87,5 @@ def application(settings: ServiceSettings, job_environment: Mapping[str, str]) -
         graceful_shutdown_wait_loop_s=0.1,
         logging_config={"enable_access_log": False},
     )
-    return api.bind(settings, reconciler.bind(settings, job_environment))  # type: ignore[no-any-return]
+    chat = chat_deployment(settings, _ON_THE_HEAD).bind(settings, QUIET_LIBRARIES)
+    return api.bind(settings, reconciler.bind(settings, job_environment), chat)  # type: ignore[no-any-return]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
 from filelock import FileLock, Timeout
@@ -98,6 +98,8 @@ def _deployed(
     signals.install()  # Ray has put its own handler on SIGTERM
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     try:
+        if settings.chat_gpu:
+            _require_gpu_on_the_head(ray.nodes())
         serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
         try:
             serve.run(application(settings, environment), name=NAME)
@@ -113,6 +115,15 @@ def _deployed(
             if head:
                 _save_running_jobs(head, signals, observer)
         ray.shutdown()
+
+
+def _require_gpu_on_the_head(nodes: list[dict[str, Any]]) -> None:
+    """Or every chat request would wait for a replica that can never start."""
+    heads = (node["Resources"] for node in nodes if "node:__internal_head__" in node["Resources"])
+    if not any(resources.get("GPU") for resources in heads):
+        raise InputError(
+            "MILLPOND_CHAT_GPU is set, but Ray's head node, where chat runs, has no GPU. Unset it."
+        )
 
 
 def _hub_token_by_file(home: Path) -> dict[str, str]:

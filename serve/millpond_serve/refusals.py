@@ -37,7 +37,9 @@ _STATUSES = {
     "unsupported_media_type": 415,
     "too_many_requests": 429,
     "internal_error": 500,
+    "chat_timeout": 504,
 }
+_LIKE_OPENAI = ("/v1/files", "/v1/fine_tuning", "/v1/chat", "/v1/models")
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _log = logging.getLogger("ray.serve")
 
@@ -53,7 +55,9 @@ def error_response(path: str, raised: BaseException) -> Response:
     error = raised if isinstance(raised, MillpondError) else _unexpected(raised, request_id)
     status, message = _status(error), shortened(str(error))
     body: OpenAiError | ApiError
-    if path.startswith("/v1/files"):
+    if path.startswith(_LIKE_OPENAI):
+        # Scripts catch the package's BadRequestError. Callers of /v1/files already count on 422.
+        status = 400 if status == 422 and not path.startswith("/v1/files") else status
         kind = _OPENAI_TYPES.get(
             status, "server_error" if status >= 500 else "invalid_request_error"
         )
@@ -72,6 +76,8 @@ def error_response(path: str, raised: BaseException) -> Response:
     response = json_response(body.model_dump(), status)
     if status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
+    if status in (409, 504) and isinstance(body, OpenAiError):
+        response.headers["X-Should-Retry"] = "false"  # the package would, and in vain
     return response
 
 

@@ -7,19 +7,23 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import tarfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import psutil
 import pytest
 from ponder_sdk import wire
 
+from millpond.chat import from_folder
+from millpond_platform.contracts.chat import ChatRequest, Completion
 from millpond_platform.runs.folder import RunFolder
 from support import openpond
 from support.cluster import BIN, ray_head, wait_until
 from support.oracle import train_plainly
-from support.rows import read_jsonl
-from support.service import Member
+from support.rows import read_jsonl, user
+from support.service import Member, refusal
 from support.serving import COMMIT, Serving, hub_cache
 
 ROOT = Path(__file__).parents[2]
@@ -34,7 +38,8 @@ def serving(tiny_model, tmp_path_factory, millpond_home):
     flags = ["--hourly-usd", 3.6, "--local-model", f"tiny={tiny_model}"]
     with ExitStack() as stack:
         with ray_head("--num-cpus=1"):  # someone else's, which it must not take for its own
-            serving = stack.enter_context(Serving(folder / "home", *flags))
+            environment = os.environ | {"MILLPOND_CHAT_IDLE_SECONDS": "10"}
+            serving = stack.enter_context(Serving(folder / "home", *flags, environment=environment))
         yield serving
 
 
@@ -48,6 +53,11 @@ def has_made(ann, job_id, steps):
     job = ann.client.job(job_id)
     assert not job.state.is_terminal, job
     return job.rollout_progress.groups_completed >= steps
+
+
+def replicas(serving, deployment):
+    deployments = serving.ask_ray("/api/serve/applications/")["applications"]["millpond"]
+    return deployments["deployments"][deployment]["replicas"]
 
 
 def result_of(ann, job_id):
@@ -140,6 +150,34 @@ def test_the_curl_lines_in_the_docs(serving, sums, tmp_path):
     assert (tmp_path / "adapter/adapter_model.safetensors").exists()
 
 
+def test_a_script_for_openai_trains_and_chats(serving, ann, sums):
+    assert not replicas(serving, "Chat")
+    command = [sys.executable, ROOT / "examples/openai_script.py", sums]
+    done = subprocess.run(command, env=serving.environment, capture_output=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    newest = ann.openai.models.list().data[0].id
+    assert newest.startswith(f"ft:{HUB_NAME}:default:first:")
+    assert b"Step 2/2: training loss=" in done.stdout
+    assert f"{newest} says:".encode() in done.stdout
+    [api] = replicas(serving, "Api")
+    assert not [one for one in psutil.Process(api["pid"]).memory_maps() if "libtorch" in one.path]
+
+
+def test_serve_streams_what_the_downloaded_folder_says(ann, tmp_path):
+    names = [model.id for model in ann.openai.models.list()]
+    [name] = [name for name in names if name.startswith("ft:tiny:")]
+    asked = {"model": name, "messages": [user("What is 2 + 2?")], "temperature": 0, "max_tokens": 8}
+    forged = {"serve_multiplexed_model_id": "default/job-0000000000000000/"}
+    chunks = ann.openai.chat.completions.create(**asked, stream=True, extra_headers=forged)
+    streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    ann.client.download(name.rpartition(":")[2], tmp_path)
+    local = Completion.of(name, from_folder(str(tmp_path), None)(ChatRequest(**asked)))
+    assert streamed == local.choices[0].message.content != ""
+    too_long = asked | {"messages": [user("x" * 3_000)]}
+    refused = refusal(ann.http.post("/v1/chat/completions", json=too_long))
+    assert refused == (400, "context_length_exceeded", "messages")
+
+
 @pytest.mark.parametrize(
     ("action", "state", "kinds"),
     [
@@ -168,6 +206,11 @@ def test_a_seeded_schemathesis_run_finds_no_server_error(serving, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout[-5000:]
     assert int(re.search(r"Tested: (\d+)", done.stdout)[1]) > 30
+
+
+def test_chat_has_scaled_to_zero_by_now(serving):
+    wait_until(lambda: not replicas(serving, "Chat"))
+    assert replicas(serving, "Api")
 
 
 def test_jobs_survive_a_restart_and_give_the_same_bytes(serving, ann, sums):

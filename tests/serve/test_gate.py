@@ -50,7 +50,7 @@ def test_nothing_of_another_team_can_be_seen_or_touched(pond, tiny, sums):
     project = ann.ponder.models.save_configuration(project_save(tiny))
     prepared = ann.ponder.training.prepare_run(preparation(project, upload))
     ids = {"job_id": job.id, "file_id": upload.id, "project_id": project["id"], "name": "adapter"}
-    ids["preparation_id"] = prepared["plan"]["id"]
+    ids |= {"preparation_id": prepared["plan"]["id"], "model": job.id}
     for method, path in routes(pond):
         url = path.format(**ids)
         if "{" in path and method != "PUT":  # which would make a project of their own
@@ -136,7 +136,7 @@ def test_files_through_the_openai_package(pond, sums):
     assert made[0].filename.startswith("wöchentlich ")
     assert made[0].bytes == sums.stat().st_size
     assert [file.id for file in files.list(limit=2, order="asc")] == [file.id for file in made]
-    assert files.retrieve(made[0].id) == made[0]
+    assert files.retrieve(made[0].id) == files.wait_for_processing(made[0].id) == made[0]
     assert files.content(made[0].id).read() == sums.read_bytes()
     assert files.delete(made[0].id).deleted
     assert len(pond.service.storage("red").names_in("files")) == 2

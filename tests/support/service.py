@@ -4,8 +4,10 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from types import SimpleNamespace
 
 import httpx
+import openai
 import ponder_sdk
 import uvicorn
 
@@ -20,7 +22,7 @@ from support.scripted import ScriptedCloud, ScriptedRay
 
 
 class Member:
-    """One user, with three clients."""
+    """One user, with four clients."""
 
     def __init__(self, url, key, team):
         self.url, self.key, self.team = url, key, team
@@ -39,6 +41,11 @@ class Member:
         return self._clients.enter_context(Client(self.url, self.key))
 
     @cached_property
+    def openai(self):
+        client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0)
+        return self._clients.enter_context(client)
+
+    @cached_property
     def ponder(self):
         client = ponder_sdk.Client(
             base_url=self.url, api_key=self.key, team_id=self.team, timeout=120
@@ -50,7 +57,7 @@ def refusal(response):
     """The status, code and field of an error, whose body must be the protocol's."""
     assert not response.is_success, response.text
     body = response.json()
-    if response.request.url.path.startswith("/v1/files"):
+    if response.request.url.path.startswith(("/v1/files", "/v1/fine_", "/v1/chat", "/v1/models")):
         return response.status_code, body["error"]["code"], body["error"]["param"]
     is_project = response.request.url.path.startswith("/v1/model-projects")
     schema = "ModelProjectApiErrorSchema" if is_project else "TrainingApiErrorSchema"
@@ -61,7 +68,7 @@ def refusal(response):
 class Pond:
     def __init__(self, settings, gpus, resources):
         self.service, self._resources = Service(settings), resources
-        self.api = build_api(self.service)
+        self.api = build_api(self.service, lambda *asked: self.chat_engine.replies(*asked))
         self.now = time.time()
         self.ray = ScriptedRay(lambda: self.now, gpus, settings.hourly_usd)
         if settings.cluster:
@@ -71,6 +78,22 @@ class Pond:
         self.url = resources.enter_context(_listening(self.api))
         resources.callback(self.service.database.close)
         self.ann = self.member("red", "ann")
+
+    @cached_property
+    def chat_engine(self):
+        """The real one. It remembers every adapter, and saves the sandbox's fork."""
+        from millpond_serve.chat.engine import ChatEngine
+
+        def remembering(load):
+            async def load_once(key):
+                if key not in known:
+                    known[key] = await load(key)
+                return known[key]
+
+            known = {}
+            return load_once
+
+        return ChatEngine(self.service, SimpleNamespace(run=lambda work: work(None)), remembering)
 
     def new_reconciler(self):
         return Reconciler(self.service, self.ray, lambda: self.now)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from millpond.cli import money, operator, remote
+from millpond.cli import chat, money, operator, remote
 from millpond.cli.flags import DataFlags, Gpu, HourlyUsd, Json, MaxSeconds, MaxUsd, with_data_flags
 from millpond.cli.terminal import INTERRUPTED, REFUSED, Terminal
 from millpond_platform.errors import InputError, MillpondError
@@ -23,6 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(remote.commands)
+app.add_typer(chat.commands)
 app.add_typer(money.commands)
 app.add_typer(operator.commands)
 

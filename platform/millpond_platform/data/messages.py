@@ -69,6 +69,10 @@ class ChatBuilder:
             replies = [reply + 1 for reply in replies]
         return Chat(messages, replies, _tools(tools, tools_field))
 
+    def build_prompt(self, tools: Any) -> Chat:
+        """A chat that waits for its reply."""
+        return Chat(self._messages, [], _tools(tools, "tools"))
+
     def _append(self, message: Message, *, trained: bool) -> None:
         if len(self._messages) == MOST_MESSAGES:
             raise BadRowError(None, f"has over {MOST_MESSAGES:,} messages, the limit. Split it.")

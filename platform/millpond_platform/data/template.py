@@ -81,6 +81,11 @@ class ChatTemplate:
         _check_reply(messages, reply)
         return Exchange(prompt, reply)
 
+    def opening(self, messages: list[Message], tools: Tools) -> Exchange:
+        """The prompt that a reply to these is trained after, and what goes before its words."""
+        prompt, reply = self.exchange([*messages, {"role": "assistant", "content": _MARK}], tools)
+        return Exchange(prompt, reply.partition(_MARK)[0])
+
     def _reply_apart(self, messages: list[Message], tools: Tools, prompt: str, whole: str) -> str:
         """Some templates write a prompt differently once it has been answered."""
         opens_thinking = prompt.rstrip().endswith("<think>")

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection
@@ -26,14 +26,16 @@ from millpond_platform.runs.memory import GIB
 _T = TypeVar("_T")
 _AT_ONCE = 2
 _SECONDS_BETWEEN_LOOKS = 0.05
-_PRELOADED = ["millpond_platform.jobs.checker", "transformers.modeling_utils"]
+_PRELOADED = ("millpond_platform.jobs.checker", "transformers.modeling_utils")
 
 
 class Sandbox:
-    def __init__(self, seconds: float, memory_bytes: int) -> None:
+    def __init__(
+        self, seconds: float, memory_bytes: int, ready: Sequence[str] = _PRELOADED
+    ) -> None:
         self._seconds, self._memory_bytes = seconds, memory_bytes
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(_PRELOADED)
+        self._context.set_forkserver_preload(list(ready))
         self._free = threading.Semaphore(_AT_ONCE)
         self._turns: dict[str, threading.Lock] = defaultdict(threading.Lock)
 

@@ -124,10 +124,14 @@ def adapter_file(plan: Plan, own: Weights, parent: Weights) -> bytes:
 
 
 def checkpoint_adapter_sha256(plan: Plan, state: bytes, parent: Weights) -> str:
-    """Of the adapter that would be published from a checkpoint."""
+    return sha256(checkpoint_adapter_file(plan, state, parent))
+
+
+def checkpoint_adapter_file(plan: Plan, state: bytes, parent: Weights) -> bytes:
+    """The weights file that would be published from a checkpoint."""
     tensors = load(state)
     own = {name[len(WEIGHT) :]: tensors[name] for name in tensors if name.startswith(WEIGHT)}
-    return sha256(adapter_file(plan, own, parent))
+    return adapter_file(plan, own, parent)
 
 
 def scaled(weights: Weights, factor: float) -> Weights:

@@ -22,6 +22,7 @@ from millpond_platform.runs.shape import ALL_LINEAR
 
 UNPINNED = "unpinned"
 DEFAULT_LENGTH = 8_192
+DEFAULT_LEARNING_RATE = 2e-4
 _LARGEST_RECIPE_BYTES = 1 << 20
 
 _NO_PINS = {"revision": UNPINNED, "tokenizerRevision": UNPINNED, "chatTemplateHash": UNPINNED}
@@ -38,7 +39,7 @@ _DEFAULTS: dict[str, Any] = {
     },
     "lora": {"rank": 16, "dropout": 0, "targetModules": [ALL_LINEAR]},
     "optimizer": {
-        "learningRate": 2e-4,
+        "learningRate": DEFAULT_LEARNING_RATE,
         "epochs": 3,
         "maxSteps": MOST_STEPS,
         "batchSize": 8,

@@ -208,6 +208,20 @@ class JobDocumentsRow(Table):
     choices: Mapped[Json | None] = mapped_column(default=None)
 
 
+class FineTuningRow(Table):
+    """A request in OpenAI's shape. It is written before its job, so that a retry can find it."""
+
+    __tablename__ = "fine_tunings"
+    __table_args__ = (Index(None, "team", "request_hash"),)
+
+    team: Mapped[_Key]
+    idempotency_key: Mapped[_Key]  # the job's
+    request_hash: Mapped[str]
+    created_at: Mapped[float]
+    suffix: Mapped[str]
+    labels: Mapped[Json]  # its metadata
+
+
 class InputRow(Table):
     """Something in the team's storage that a job was made from, and has not yet let go of."""
 

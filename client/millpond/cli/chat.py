@@ -1,0 +1,177 @@
+"""`millpond chat`."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from millpond.cli.flags import Json
+from millpond.cli.terminal import Terminal, literal
+from millpond_platform.errors import InputError
+
+if TYPE_CHECKING:
+    from millpond.chat import Replier
+    from millpond_platform.contracts.chat import ChatRequest, Completion, Piece
+
+commands = typer.Typer()
+
+_ON_THE_SERVICE = re.compile(r"ft:.*|job-[0-9a-f]{16}(:.*)?")
+_MOST_BYTES = 1 << 20
+_HELP = "Type a message. /new starts again, Ctrl-C stops a reply, and Ctrl-D ends."
+
+
+@commands.command()
+def chat(
+    context: typer.Context,
+    target: Annotated[
+        str,
+        typer.Argument(metavar="JOB_OR_DIR", help="A job or a model's name; or a folder."),
+    ],
+    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
+    tools: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A JSON list of tools to offer.")
+    ] = None,
+    temperature: Annotated[float, typer.Option(min=0, max=2)] = 0,
+    top_p: Annotated[float, typer.Option(min=0, max=1)] = 1,
+    seed: int | None = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="Of each reply.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="For a folder: where its base model is, if it has moved.")
+    ] = None,
+    as_json: Json = False,
+) -> int:
+    """Chat with a tuned model. What is piped in is one message, and gets one reply."""
+    from millpond_platform.contracts.chat import ChatRequest, Completion
+    from millpond_platform.contracts.wire import parse
+
+    terminal: Terminal = context.obj
+    is_interactive = sys.stdin.isatty() and not as_json
+    if sys.stdin.isatty() and as_json:
+        terminal.note("Type the message, and end it with Ctrl-D.")
+    opening = [{"role": "system", "content": system}] if system else []
+    asked = {"role": "user", "content": "" if is_interactive else _piped()}
+    settings = {"temperature": temperature, "top_p": top_p, "seed": seed, "max_tokens": max_tokens}
+    given = {"model": target[-500:], "messages": [*opening, asked], "tools": _tools(tools)}
+    request = parse(ChatRequest, given | settings)
+    replier = _replier(context, target, model)
+    if is_interactive:
+        _converse(terminal, replier, request, opening)
+    elif as_json:
+        terminal.print_json(Completion.of(target, replier(request)).model_dump())
+    else:
+        _show(terminal, replier, request)
+    return 0
+
+
+def _replier(context: typer.Context, target: str, base_model: str | None) -> "Replier":
+    from millpond.chat import from_folder, from_service
+    from millpond.connection import Connection
+    from millpond_platform.contracts.chat import TunedModel
+
+    if not _ON_THE_SERVICE.fullmatch(target) or Path(target[:200]).is_dir():
+        context.obj.status("Loading the model")
+        return from_folder(target, base_model)
+    if base_model:
+        raise InputError("--model is for a folder: a job has its own base model. Leave it out.")
+    connection = context.with_resource(closing(Connection(None, None, None)))
+    connection.get(TunedModel, f"/v1/models/{quote(target, safe='', errors='replace')}")
+    return partial(from_service, connection)
+
+
+def _piped() -> str:
+    content = sys.stdin.buffer.read(_MOST_BYTES + 1)
+    if len(content) > _MOST_BYTES:
+        raise InputError("The message is over 1 MiB. Pipe in a shorter one.")
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError("The message is not UTF-8 text. Convert it.") from None
+    if not text.strip():
+        raise InputError("No message came. Pipe one in, or run this in a terminal.")
+    return text.removesuffix("\n").removesuffix("\r")
+
+
+def _tools(file: Path | None) -> Any:
+    from millpond_platform.contracts.strict_json import parse_json
+
+    try:
+        return parse_json(file.read_bytes(), str(file)) if file else None
+    except OSError as error:
+        raise InputError(f"Cannot read --tools {file}: {error.strerror}.") from None
+
+
+def _converse(
+    terminal: Terminal, replier: "Replier", request: "ChatRequest", opening: list[dict[str, Any]]
+) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (it gives `input` editing and a history)
+
+    terminal.clear()
+    terminal.note(_HELP)
+    messages: list[dict[str, Any]] = list(opening)
+    awaited: list[str] = []  # the names of the calls that have no result yet
+    while True:
+        try:
+            line = input(literal(f"{awaited[0]} gives> " if awaited else "> ").plain)
+        except EOFError:
+            terminal.note("")
+            return
+        if line.strip() == "/new":
+            messages, awaited = list(opening), []
+        elif line.strip() and awaited[1:]:
+            messages.append({"role": "tool", "content": line})
+            del awaited[0]
+        elif line.strip():
+            turns = [*messages, {"role": "tool" if awaited else "user", "content": line}]
+            try:
+                answer = _show(terminal, replier, request.model_copy(update={"messages": turns}))
+            except InputError as error:
+                terminal.complain(str(error))
+            except KeyboardInterrupt:
+                terminal.clear()
+                terminal.note("\nStopped. That turn is left out of the chat.")
+            else:
+                reply = answer.choices[0].message
+                if reply.tool_calls or (reply.content or "").strip():
+                    messages = [*turns, reply.model_dump()]
+                    awaited = [call.function.name for call in reply.tool_calls]
+
+
+def _show(terminal: Terminal, replier: "Replier", request: "ChatRequest") -> "Completion":
+    from millpond_platform.contracts.chat import Completion
+
+    terminal.status("Waiting for the model")
+    answer = Completion.of(request.model, _printing(terminal, replier(request)))
+    if answer.choices[0].finish_reason == "length":
+        terminal.note("The reply was cut off at its limit of tokens.")
+    return answer
+
+
+def _printing(terminal: Terminal, pieces: Iterable["Piece"]) -> Iterator["Piece"]:
+    """Reasoning goes to standard error, so that a pipe gets only the answer."""
+    has_open_line = is_reasoning = False
+    for piece in pieces:
+        terminal.clear()
+        delta = piece.delta
+        if delta.reasoning_content:
+            typer.echo(literal(delta.reasoning_content).plain, err=True, nl=False)
+            is_reasoning = True
+        if is_reasoning and (delta.content or piece.finish_reason):
+            typer.echo("\n", err=True)
+            is_reasoning = False
+        text = delta.content or ""
+        has_open_line = not text.endswith("\n") if text else has_open_line
+        if piece.finish_reason:
+            text += "\n" * has_open_line
+        for call in delta.tool_calls:
+            shown = {"name": call.function.name, "arguments": json.loads(call.function.arguments)}
+            text += f"{json.dumps(shown, ensure_ascii=False)}\n"
+        print(literal(text).plain, end="", file=terminal.out.file, flush=True)
+        yield piece

@@ -1,0 +1,154 @@
+"""Makes and cancels ordinary jobs for requests in OpenAI's shape."""
+
+import time
+import uuid
+from typing import Any, NamedTuple
+
+from sqlalchemy import delete, select
+
+from millpond_platform.contracts.canonical import canonical_hash, sha256
+from millpond_platform.contracts.draft import Draft
+from millpond_platform.contracts.fine_tuning import FineTuningRequest
+from millpond_platform.contracts.job import State
+from millpond_platform.contracts.wire import parse
+from millpond_platform.errors import ConflictError, InputError, RequestError
+from millpond_platform.jobs import admission, control, drafting, tuned_models
+from millpond_platform.jobs.idempotency import key_reused
+from millpond_platform.jobs.service import Service
+from millpond_platform.runs.request import DEFAULT_LEARNING_RATE
+from millpond_platform.store import owned
+from millpond_platform.store.jobs import shown_job
+from millpond_platform.store.keys import Caller
+from millpond_platform.store.lease import read_lease
+from millpond_platform.store.tables import FineTuningRow, JobRow
+
+# The package gives up after three tries of ten minutes each.
+_SECONDS_OF_RETRIES = 3600
+_HARDWARE_KEYS = {"gpu", "gpuSelection", "reuse"}
+_CAP = "millpond.maximumSpendUsd"
+_FIELDS = {
+    "model": "model",
+    "trainingFile": "training_file",
+    "validationFile": "validation_file",
+    "budget.maximumSpendUsd": _CAP,
+    "budget.maximumWallSeconds": "millpond.maximumWallSeconds",
+}
+_HOW_TO_CAP = 'Set the cap with extra_body={"millpond": {"maximumSpendUsd": X}}.'
+
+
+class Sending(NamedTuple):
+    """What tells a repeated request from a new one. The package sends no key of its own."""
+
+    idempotency_key: str | None
+    is_retry: bool
+
+
+def create(service: Service, caller: Caller, request: FineTuningRequest, sending: Sending) -> str:
+    """Gives the job's id."""
+    given = request.millpond.get("idempotencyKey") or sending.idempotency_key
+    key = _key_of(service, caller, request, sending._replace(idempotency_key=given))
+    with service.database.reading() as session:
+        if job := owned.first(session, JobRow, caller.team, JobRow.idempotency_key == key):
+            return job.id
+    settings = _settings(request)
+    document = _draft(service, caller.team, request, settings)
+    draft = parse(Draft, document | {"idempotencyKey": key}, "millpond")
+    try:
+        submission = drafting.draft_submission(service, caller.team, draft)
+        return admission.submit(service, caller, submission).id
+    except InputError as error:
+        fields = _FIELDS | {f"settings.{name}": at for name, (at, _) in settings.items()}
+        field = fields.get(error.field or "model", f"millpond.{error.field}")
+        if field == _CAP:
+            raise RequestError(error.code, f"{error} {_HOW_TO_CAP}", field) from None
+        raise error.at(field) from None
+
+
+def cancel(service: Service, caller: Caller, name: str) -> None:
+    while True:  # a job changes its state only so many times
+        version = shown_job(service.database, caller.team, name).version
+        try:
+            control.ask(service, caller, name, State.CANCELLING, version)
+        except ConflictError as error:
+            if error.code != "stale_version":
+                raise
+        else:
+            return
+
+
+def _key_of(service: Service, caller: Caller, request: FineTuningRequest, sending: Sending) -> str:
+    """The job's idempotency key: a new one, unless this request has come before."""
+    now, team, given = time.time(), caller.team, sending.idempotency_key
+    digest = sha256(ascii([caller.user, request.model_dump()]).encode())
+    key = f"openai-{canonical_hash(ascii(given)) if given else uuid.uuid4()}"
+    rows, since = select(FineTuningRow).filter_by(team=team), now - _SECONDS_OF_RETRIES
+    with service.database.writing() as session:
+        read_lease(session, lock=True)  # so that a request and its twin take turns
+        if sending.is_retry and not given:
+            recent = rows.filter_by(request_hash=digest).where(FineTuningRow.created_at > since)
+            if earlier := session.scalar(recent.order_by(FineTuningRow.created_at.desc())):
+                return earlier.idempotency_key
+        with_jobs = select(JobRow.idempotency_key).filter_by(team=team)
+        refused = FineTuningRow.idempotency_key.not_in(with_jobs)
+        session.execute(
+            delete(FineTuningRow)
+            .filter_by(team=team)
+            .where(refused, FineTuningRow.created_at < since)
+        )
+        if earlier := session.scalar(rows.filter_by(idempotency_key=key).where(~refused)):
+            if earlier.request_hash != digest:
+                raise key_reused("Idempotency-Key")
+            return key
+        session.merge(
+            FineTuningRow(
+                team=team,
+                idempotency_key=key,
+                request_hash=digest,
+                created_at=now,
+                suffix=request.suffix,
+                labels=request.metadata,
+            )
+        )
+    return key
+
+
+def _settings(request: FineTuningRequest) -> dict[str, tuple[str, float]]:
+    """Millpond's settings that the request gives, each with its own field and its value."""
+    at, wanted = request.wanted
+    times = wanted.learning_rate_multiplier
+    settings = {
+        "epochs": (f"{at}.n_epochs", wanted.n_epochs),
+        "batchSize": (f"{at}.batch_size", wanted.batch_size),
+        "lr": (f"{at}.learning_rate_multiplier", times and times * DEFAULT_LEARNING_RATE),
+        "seed": ("seed", request.seed),
+    }
+    return {name: (at, value) for name, (at, value) in settings.items() if value is not None}
+
+
+def _draft(
+    service: Service, team: str, request: FineTuningRequest, settings: dict[str, tuple[str, float]]
+) -> dict[str, Any]:
+    extra = {key: value for key, value in request.millpond.items() if value is not None}
+    usual: dict[str, Any] = {"maximumSpendUsd": service.settings.default_max_usd}
+    usual["name"] = request.suffix.strip() or None
+    if not extra.keys() & _HARDWARE_KEYS:
+        usual["gpu"] = service.settings.default_gpu
+    own = {
+        "model": request.model,
+        "trainingFile": request.training_file,
+        "validationFile": request.validation_file,
+    }
+    if request.model.startswith("ft:"):
+        parent = tuned_models.find_model(service, team, request.model)
+        if parent.checkpoint:
+            message = "A checkpoint cannot be trained further. Name the job's fine_tuned_model."
+            raise RequestError("invalid_parent", message, "model")
+        own |= {"model": parent.described.base_model, "resumeFrom": parent.described.job.id}
+    further = parse(Draft, usual | extra | own, "millpond").settings
+    twice = {key: _FIELDS.get(key, "model") for key in own if key in extra}
+    twice |= {f"settings.{name}": at for name, (at, _) in settings.items() if name in further}
+    for key, field in twice.items():
+        message = f"millpond.{key} says what {field} is for. Give it only there."
+        raise RequestError("invalid_request", message, f"millpond.{key}")
+    values = {name: value for name, (_, value) in settings.items()}
+    return usual | extra | own | {"settings": further | values}

@@ -1,0 +1,137 @@
+"""The models that a team can chat with: its jobs' adapters, and the checkpoints still kept."""
+
+import re
+import time
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Double, Select, exists, literal, or_, select
+from sqlalchemy.orm import Session
+
+from millpond_platform.contracts.chat import TunedModel
+from millpond_platform.errors import NotFoundError
+from millpond_platform.jobs.service import Service
+from millpond_platform.runs.folder import RunFolder
+from millpond_platform.runs.lineage import ARCHIVE, WEIGHTS_FILE
+from millpond_platform.store.tables import (
+    FineTuningRow,
+    JobDocumentsRow,
+    JobRow,
+    Json,
+    OutputRow,
+)
+
+_NAME = re.compile(r"(?P<model>(.*:)?(?P<job>job-[0-9a-f]{16}))(:ckpt-step-(?P<step>\d{1,9}))?")
+_SECONDS_A_DAY = 24 * 3600.0
+
+
+class Described(NamedTuple):
+    """A job, with what its name in OpenAI's shape is made from."""
+
+    job: JobRow
+    planned: Json
+    asked: FineTuningRow | None
+    has_adapter: bool
+    is_kept: bool
+
+    @property
+    def base_model(self) -> str:
+        return str(self.planned["recipe"]["baseModel"]["id"])
+
+    @property
+    def model_name(self) -> str:
+        suffix = self.asked.suffix if self.asked else ""
+        return f"ft:{self.base_model}:{self.job.team}:{suffix}:{self.job.id}"
+
+    def checkpoint_name(self, step: int) -> str:
+        return f"{self.model_name}:ckpt-step-{step}"
+
+
+class Found(NamedTuple):
+    described: Described
+    model: TunedModel
+    checkpoint: str | None
+
+    @property
+    def key(self) -> str:
+        """All that the chat deployment is told of it."""
+        return f"{self.described.job.team}/{self.described.job.id}/{self.checkpoint or ''}"
+
+
+def describe(session: Session, *conditions: ColumnElement[bool]) -> list[Described]:
+    """Newest first."""
+    query = _described().where(*conditions).order_by(JobRow.number.desc())
+    return [Described(*row) for row in session.execute(query)]
+
+
+def list_models(service: Service, team: str) -> list[TunedModel]:
+    with service.database.reading() as session:
+        found = describe(session, JobRow.team == team, _has_adapter(), _is_kept())
+    return [_model(one, one.model_name) for one in found]
+
+
+def find_model(service: Service, team: str, name: str) -> Found:
+    described, step = _named(service, team, name)
+    job, folder = described.job, service.run_folder(described.job)
+    if step is None and not described.has_adapter:
+        fault = f"{job.id} is {job.state}, and has published no adapter. Name a job that has."
+    elif not described.is_kept:
+        fault = f"{job.id} was deleted, as its retentionDays asked. Train it again."
+    elif step is not None:
+        if checkpoint := kept_checkpoints(folder).get(step):
+            return Found(described, _model(described, described.checkpoint_name(step)), checkpoint)
+        fault = f"{job.id} keeps no checkpoint of step {step:,}. List its checkpoints."
+    elif folder.storage.exists(f"adapter/{WEIGHTS_FILE}"):
+        return Found(described, _model(described, described.model_name), None)
+    else:
+        fault = f"The adapter of {job.id} is no longer stored. Tell the operator."
+    raise NotFoundError("model_not_found", fault, "model")
+
+
+def kept_checkpoints(folder: RunFolder) -> dict[int, str]:
+    """Their names by step. Of two attempts at a step, the later counts."""
+    return {
+        int(name.split("-")[1]): name
+        for name in folder.storage.names_in("checkpoints")
+        if folder.storage.exists(f"checkpoints/{name}/manifest.json")
+    }
+
+
+def _named(service: Service, team: str, name: str) -> tuple[Described, int | None]:
+    if parts := _NAME.fullmatch(name):
+        with service.database.reading() as session:
+            for one in describe(session, JobRow.team == team, JobRow.id == parts["job"]):
+                if parts["model"] in (one.job.id, one.model_name):
+                    return one, int(parts["step"]) if parts["step"] else None
+    raise NotFoundError(
+        "model_not_found",
+        f"Your team has no model {name!r:.200}. Give a job's fine_tuned_model or its id; "
+        "/v1/models lists them.",
+        "model",
+    )
+
+
+def _model(described: Described, name: str) -> TunedModel:
+    job = described.job
+    return TunedModel(id=name, created=int(job.completed_at or job.created_at), owned_by=job.team)
+
+
+def _described() -> Select[JobRow, Json, FineTuningRow, bool, bool]:
+    is_its_request = (FineTuningRow.team == JobRow.team) & (
+        FineTuningRow.idempotency_key == JobRow.idempotency_key
+    )
+    return (
+        select(JobRow, JobDocumentsRow.planned, FineTuningRow, _has_adapter(), _is_kept())
+        .join_from(JobRow, JobDocumentsRow)
+        .outerjoin(FineTuningRow, is_its_request)
+    )
+
+
+def _has_adapter() -> ColumnElement[bool]:
+    return exists().where(OutputRow.job_id == JobRow.id, OutputRow.path == ARCHIVE)
+
+
+def _is_kept() -> ColumnElement[bool]:
+    """By the day as well as by the sweep, which may be late."""
+    due_at = JobRow.completed_at + JobRow.retention_days * literal(_SECONDS_A_DAY, Double)
+    is_not_due = JobRow.delete_at.is_not(None) & (due_at > time.time())
+    return or_(JobRow.retention_days.is_(None), JobRow.completed_at.is_(None), is_not_due)

@@ -1,0 +1,114 @@
+"""Answers chat requests from one base model at a time, which all its adapters share.
+
+The model works in one thread, on a token of each reply in turn.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from millpond_platform.contracts.chat import ChatRequest, Piece
+from millpond_platform.data.prompting import Limits, Prompt, Prompter
+from millpond_platform.data.rendering import Rendered
+from millpond_platform.errors import MillpondError, RequestError
+from millpond_platform.jobs.sandbox import Sandbox
+from millpond_platform.jobs.service import Service
+from millpond_train.chat import reply
+from millpond_train.tuned import Base, Tuned, native_dtype
+
+
+class Loaded(NamedTuple):
+    tuned: Tuned
+    prompter: Prompter
+
+
+Loader = Callable[[str], Awaitable[Loaded]]
+
+
+class ChatEngine:
+    def __init__(
+        self, service: Service, sandbox: Sandbox, remembering: Callable[[Loader], Loader]
+    ) -> None:
+        """`remembering` decides which adapters stay in memory."""
+        self._service, self._sandbox = service, sandbox
+        settings = service.settings
+        self._limits = Limits(settings.chat_max_prompt_tokens, settings.chat_max_tokens)
+        self._device = torch.device("cuda" if settings.chat_gpu else "cpu")
+        self._thread = ThreadPoolExecutor(1, "chat")
+        self._base: tuple[object, Base] | None = None  # with its key
+        self._entrance, self._unused = asyncio.Lock(), asyncio.Event()
+        self._unused.set()
+        self._base_in_use: object = None
+        self._users = 0
+
+        async def load_adapter(key: str) -> Loaded:
+            return await asyncio.to_thread(self._read, key)
+
+        self._load = remembering(load_adapter)
+
+    async def replies(
+        self, key: str, request: ChatRequest
+    ) -> AsyncGenerator[Piece | MillpondError, None]:
+        loop = asyncio.get_running_loop()
+        try:
+            loaded = await self._load(key)
+            prompt = await asyncio.to_thread(
+                loaded.prompter.prompt, request, self._limits, self._in_sandbox
+            )
+            async with self._using(loaded.tuned.base_key):
+                pieces = self._reply(loaded, prompt, request)
+                try:
+                    while piece := await loop.run_in_executor(self._thread, next, pieces, None):
+                        if not piece.is_empty:
+                            yield piece
+                finally:
+                    self._thread.submit(pieces.close)  # after a token that may be under way
+        except MillpondError as error:
+            yield error
+
+    @asynccontextmanager
+    async def _using(self, base_key: object) -> AsyncIterator[None]:
+        """In order of arrival. One that needs another base waits for the replies under way."""
+        async with self._entrance:
+            if base_key != self._base_in_use:
+                await self._unused.wait()
+            self._base_in_use, self._users = base_key, self._users + 1
+            self._unused.clear()
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
+                self._unused.set()
+
+    def _reply(
+        self, loaded: Loaded, prompt: Prompt, request: ChatRequest
+    ) -> Generator[Piece, None, None]:
+        tuned = loaded.tuned
+        if not self._base or self._base[0] != tuned.base_key:
+            self._base = None  # so that two are never in memory at once
+            self._base = tuned.base_key, Base(tuned.plan, self._device, native_dtype(self._device))
+        yield from reply(self._base[1], tuned, loaded.prompter, prompt, request)
+
+    def _read(self, key: str) -> Loaded:
+        team, job_id, checkpoint = key.split("/")
+        folder = self._service.run_folder_of(team, job_id)
+        tuned = Tuned.at_checkpoint(folder, checkpoint) if checkpoint else Tuned.at(str(folder))
+        return Loaded(tuned, Prompter(tuned.plan, tuned.template))
+
+    def _in_sandbox(self, work: Callable[[Path], Rendered]) -> Rendered:
+        try:
+            return self._sandbox.run(work)
+        except RequestError:
+            raise RequestError(
+                "template_limit_exceeded",
+                "The model's chat template ran past its limit of "
+                f"{self._service.settings.chat_template_seconds:g} seconds, or of memory, on these "
+                "messages. Train with a simpler template.",
+                "messages",
+            ) from None

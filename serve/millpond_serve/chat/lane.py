@@ -1,0 +1,72 @@
+"""Bounds the chat requests, and passes each on to the engine. It imports no torch."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AsyncExitStack, aclosing
+
+from millpond_platform.contracts.chat import ChatRequest, Piece
+from millpond_platform.errors import MillpondError, RequestError
+from millpond_platform.jobs.folders import JobFolder
+from millpond_platform.jobs.service import Service
+from millpond_platform.jobs.tuned_models import Found
+
+# From a model's key and a request. A refusal comes as a value, which Ray passes on unchanged.
+Replies = Callable[[str, ChatRequest], AsyncGenerator[Piece | MillpondError, None]]
+
+
+class ChatLane:
+    def __init__(self, service: Service, replies: Replies) -> None:
+        self._service, self._settings, self._replies = service, service.settings, replies
+        self._places = asyncio.Semaphore(self._settings.chat_concurrency)
+        self.requests: Counter[str] = Counter()  # by team, waiting or at work
+
+    async def pieces(self, found: Found, request: ChatRequest) -> AsyncGenerator[Piece, None]:
+        job, seconds = found.described.job, self._settings.chat_seconds
+        self._admit(job.team, request)
+        deadline = asyncio.get_running_loop().time() + seconds
+        self.requests[job.team] += 1
+        try:
+            async with AsyncExitStack() as stack:
+                async with asyncio.timeout_at(deadline):
+                    await stack.enter_async_context(self._places)
+                source = await stack.enter_async_context(
+                    aclosing(self._replies(found.key, request))
+                )
+                while True:
+                    async with asyncio.timeout_at(deadline):  # never around a yield
+                        piece = await anext(source, None)
+                    if piece is None:
+                        return
+                    if isinstance(piece, MillpondError):
+                        message = JobFolder(self._service, job).scrubbed(str(piece))
+                        raise _reworded(piece, message)
+                    yield piece
+        except TimeoutError:
+            raise RequestError(
+                "chat_timeout",
+                f"The reply took over {seconds:g} seconds, with waiting and loading. Try again or "
+                "lower max_tokens, or ask the operator to raise MILLPOND_CHAT_SECONDS.",
+            ) from None
+        finally:
+            self.requests[job.team] -= 1
+
+    def _admit(self, team: str, request: ChatRequest) -> None:
+        if (request.most_tokens or 0) > (most := self._settings.chat_max_tokens):
+            field = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
+            message = (
+                f"{field} may be at most {most:,}. Lower it, or ask the operator to raise "
+                "MILLPOND_CHAT_MAX_TOKENS."
+            )
+            raise RequestError("limit_exceeded", message, field)
+        if self.requests[team] >= self._settings.chat_queue:
+            message = (
+                f"Your team has {self.requests[team]} chat requests open. Wait for one to end."
+            )
+            raise RequestError("too_many_requests", message)
+
+
+def _reworded(error: MillpondError, message: str) -> MillpondError:
+    if isinstance(error, RequestError):
+        return type(error)(error.code, message, error.field)
+    return type(error)(message).at("model")

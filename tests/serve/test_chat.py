@@ -1,0 +1,266 @@
+"""Chat through the real `openai` package, the real routes and the real engine, without Ray."""
+
+import io
+import json
+import socket
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import openai
+import pytest
+import torch
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from safetensors.numpy import load_file, save
+
+from millpond_platform.jobs.sandbox import Sandbox
+from millpond_platform.settings import ServiceSettings
+from support.adapters import save_random_adapter, stock_reply
+from support.cluster import wait_until
+from support.models import save_model
+from support.rows import TOOLS, user
+from support.service import refusal, running_pond
+from support.tokenizers import build_tokenizer, template_file
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the package calls fine-tuning
+CHAT, HELLO = "/v1/chat/completions", [user("Hello")]
+LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+HANGS = f"{{% if messages[0].content == 'Hang' %}}{LOOP}{{% endif %}}"
+
+
+@pytest.fixture(scope="module")
+def pond(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    models = {"tiny": tiny_model, "my/qwen": save_model(folder / "qwen", "qwen3", "qwen3")}
+    settings = ServiceSettings(home=folder / "home", local_models=models)
+    with running_pond(settings) as pond, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("millpond_serve.chat.engine.native_dtype", lambda _: torch.float32)
+        yield pond
+
+
+def finish(pond, job, seed):
+    pond.tick()
+    attempt = pond.attempt(job)
+    attempt.succeed()
+    plan, folder = attempt.run.plan, Path(str(attempt.folder), "adapter")
+    save_random_adapter(folder, plan, attempt.folder.template(plan), seed)
+    pond.tick()
+    return SimpleNamespace(id=job.id, plan=plan, folder=folder, attempt=attempt)
+
+
+@pytest.fixture(scope="module")
+def jobs(pond, sums):
+    """Two adapters on one base, and one on another, with a template of the team's own."""
+    own = {"model": "my/qwen", "chat_template": HANGS + template_file("qwen3").read_text()}
+    return [
+        finish(pond, pond.ann.client.submit(sums, max_usd=1, **options), seed)
+        for seed, options in enumerate([{"model": "tiny"}, {"model": "tiny"}, own])
+    ]
+
+
+@pytest.fixture
+def ask(pond, jobs):
+    def create(model=jobs[0].id, messages=HELLO, **more):
+        return pond.ann.openai.chat.completions.create(model=model, messages=messages, **more)
+
+    return create
+
+
+def text_of(completion):
+    return completion.choices[0].message.content
+
+
+def script(monkeypatch, tokens):
+    monkeypatch.setattr("millpond_train.chat.next_tokens", lambda *_: tokens())
+
+
+def test_replies_at_once_are_each_their_own_adapters(jobs, ask):
+    with ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(lambda job: ask(job.id, temperature=0, max_tokens=12), jobs * 2))
+    for job, template, *both in zip(jobs, ["smollm2"] * 2 + ["qwen3"], answers, answers[3:]):  # noqa: B905
+        tokenizer, variables = build_tokenizer(template), job.plan.template_kwargs
+        prompt = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, **variables)
+        reply = stock_reply(job.folder, job.plan, prompt["input_ids"], 12)
+        for answer in both:
+            ChatCompletion.model_validate(answer.to_dict())
+            assert text_of(answer) == tokenizer.decode(reply).rstrip("\ufffd")
+            assert answer.choices[0].finish_reason == "length"
+            assert answer.usage.total_tokens == len(prompt["input_ids"]) + 12
+    assert len(set(map(text_of, answers))) == 3
+
+
+def test_a_stream_says_the_same_and_a_seed_repeats(ask):
+    settings = {"max_completion_tokens": 30, "top_p": 0.9, "n": 1, "user": "ann", "stop": None}
+    whole = ask(seed=1, **settings)
+    assert text_of(whole) != text_of(ask(seed=2, **settings))
+    *chunks, last = ask(seed=1, stream=True, stream_options={"include_usage": True}, **settings)
+    deltas = [ChatCompletionChunk.model_validate(one.to_dict()).choices[0].delta for one in chunks]
+    assert "".join(delta.content or "" for delta in deltas) == text_of(whole)
+    assert (deltas[0].role, chunks[-1].choices[0].finish_reason) == ("assistant", "length")
+    assert (last.choices, last.usage, last.model) == ([], whole.usage, whole.model)
+    assert {(chunk.id, chunk.usage) for chunk in chunks} == {(last.id, None)}
+
+    stop = text_of(whole)[10:13]
+    cut = ask(seed=1, **settings | {"stop": stop})
+    assert text_of(cut) == text_of(whole).partition(stop)[0]
+    assert cut.choices[0].finish_reason == "stop"
+    assert cut.usage.completion_tokens < 30
+
+
+def test_a_tool_call_whole_and_streamed(pond, jobs, ask, monkeypatch):
+    said = 'Wait.\n<tool_call>\n{"name": "tide", "arguments": {"port": "Brest"}}\n</tool_call>'
+    ids = build_tokenizer("qwen3")(f"{said}<|im_end|>never")["input_ids"]
+    script(monkeypatch, lambda: iter(ids))
+    asked = {"model": jobs[2].id, "messages": HELLO, "tools": TOOLS}
+    with pond.ann.openai.chat.completions.stream(**asked) as stream:
+        streamed = stream.get_final_completion()
+    for [choice] in (streamed.choices, ask(**asked).choices):
+        [call] = choice.message.tool_calls
+        assert (choice.finish_reason, choice.message.content) == ("tool_calls", "Wait.")
+        assert (call.function.name, call.function.arguments) == ("tide", '{"port": "Brest"}')
+    result = {"role": "tool", "tool_call_id": call.id, "content": "At six"}
+    assert ask(**asked | {"messages": [*HELLO, choice.message, result]}).usage.prompt_tokens > 100
+
+
+def test_models_are_the_teams_own(pond, jobs):
+    models, cy = pond.ann.openai.models, pond.member("blue", "cy")
+    listed = {model.id.rpartition(":")[2]: model for model in models.list()}
+    model = listed[jobs[2].id]
+    assert (model.id, model.owned_by) == (f"ft:my/qwen:red::{jobs[2].id}", "red")
+    assert models.retrieve(model.id) == models.retrieve(jobs[2].id) == model
+    assert list(cy.openai.models.list()) == []
+    header = {"serve_multiplexed_model_id": f"red/{jobs[2].id}/"}
+    for member, name in [
+        *((cy, name) for name in (model.id, jobs[2].id, f"{model.id}:ckpt-step-5")),
+        *((pond.ann, name) for name in ("tiny", f"ft:tiny:red::{jobs[2].id}", "../x")),
+    ]:
+        response = member.http.post(CHAT, json={"model": name, "messages": HELLO}, headers=header)
+        assert refusal(response) == (404, "model_not_found", "model")
+        assert "has no model" in response.text
+
+
+def test_a_checkpoint_answers_until_retention_deletes_it(pond, sums, ask):
+    job = pond.ann.client.submit(sums, model="tiny", max_usd=1, retention_days=1)
+    with pytest.raises(openai.NotFoundError, match="is queued, and has published no adapter"):
+        ask(job.id)
+    job = finish(pond, job, 7)
+    weights = load_file(job.folder / "adapter_model.safetensors")
+    state = save({f"weight/{name}": one for name, one in weights.items()})
+    job.attempt.folder.checkpoints(job.plan).save(5, 1, job.attempt.run.execution, state)
+    [checkpoint] = pond.ann.openai.fine_tuning.jobs.checkpoints.list(job.id)
+    names = job.id, checkpoint.fine_tuned_model_checkpoint
+    assert len({text_of(ask(name, temperature=0, max_tokens=8)) for name in names}) == 1
+    with pytest.raises(openai.NotFoundError, match="keeps no checkpoint of step 2"):
+        ask(f"{job.id}:ckpt-step-2")
+
+    pond.tick(2 * 24 * 3600)
+    assert job.id not in pond.ann.http.get("/v1/models").text
+    for name in names:  # though both are still in memory
+        with pytest.raises(openai.NotFoundError, match="as its retentionDays asked"):
+            ask(name)
+
+
+def test_a_damaged_adapter_is_named_without_the_servers_paths(pond, sums, ask):
+    job = finish(pond, pond.ann.client.submit(sums, model="tiny", max_usd=1), 8)
+    (job.folder / "adapter_model.safetensors").write_text("half")
+    with pytest.raises(openai.BadRequestError, match="<the job's folder>/adapter/adapter_model"):
+        ask(job.id, stream=True)
+    (job.folder / "adapter_model.safetensors").unlink()
+    with pytest.raises(openai.NotFoundError, match="no longer stored"):
+        ask(job.id)
+
+
+def test_what_cannot_be_done_is_refused(pond, jobs):
+    unsupported = {"n": 2, "logprobs": True, "presence_penalty": 1, "tool_choice": "required"}
+    unsupported |= {"response_format": {"type": "json_object"}, "functions": [], "store": True}
+    invalid = {"temperature": 3, "top_k": 1, "messages": [], "stop": list("abcde"), "seed": "1"}
+    for more, code, field in [
+        *(({name: value}, "unsupported_parameter", name) for name, value in unsupported.items()),
+        *(({name: value}, "invalid_request", name) for name, value in invalid.items()),
+        ({"max_tokens": 1, "max_completion_tokens": 2}, "invalid_request", "max_tokens"),
+        ({"max_completion_tokens": 4_097}, "limit_exceeded", "max_completion_tokens"),
+        ({"messages": [user("x" * 3_000)], "stream": True}, "context_length_exceeded", "messages"),
+        ({"tools": TOOLS}, "invalid_request", "tools"),
+    ]:
+        response = pond.ann.http.post(CHAT, json={"model": jobs[0].id, "messages": HELLO} | more)
+        assert refusal(response) == (400, code, field)
+
+
+def test_a_template_that_hangs_is_ended(pond, jobs, ask, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(pond.chat_engine, "_sandbox", Sandbox(0.3, 8 << 30))
+        with pytest.raises(openai.BadRequestError, match="chat template ran past its limit"):
+            ask(jobs[2].id, [user("Hang")])
+    assert ask(jobs[2].id, max_tokens=1).usage.completion_tokens == 1
+
+
+@pytest.fixture
+def stalled(monkeypatch):
+    """A model that stalls at its second token until it is let go."""
+    state = SimpleNamespace(made=0, let_go=threading.Event(), ended=threading.Event())
+
+    def tokens():
+        try:
+            while True:
+                state.made += 1
+                assert state.made == 1 or state.let_go.wait(60)
+                yield 70
+        finally:
+            state.ended.set()
+
+    script(monkeypatch, tokens)
+    yield state
+    state.let_go.set()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_ends_its_reply_and_frees_its_place(
+    stream, pond, jobs, ask, stalled, monkeypatch
+):
+    monkeypatch.setattr(pond.service.settings, "chat_queue", 1)
+    body = json.dumps({"model": jobs[0].id, "messages": HELLO, "stream": stream})
+    head = f"Host: x\r\nAuthorization: Bearer {pond.ann.key}\r\nContent-Length: {len(body)}"
+    with socket.create_connection(("127.0.0.1", int(pond.url.rpartition(":")[2]))) as client:
+        client.sendall(f"POST {CHAT} HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        wait_until(lambda: stalled.made == 2)
+        with pytest.raises(openai.RateLimitError, match="1 chat requests open"):
+            ask()
+    wait_until(lambda: not pond.api.state.chat_lane.requests["red"])
+    stalled.let_go.set()
+    assert stalled.ended.wait(60)
+    assert stalled.made == 2
+
+
+def test_a_reply_has_a_deadline(pond, ask, stalled, monkeypatch):
+    monkeypatch.setattr(pond.service.settings, "chat_seconds", 0.2)
+    with pytest.raises(openai.InternalServerError, match="MILLPOND_CHAT_SECONDS") as raised:
+        ask()
+    assert raised.value.response.headers["x-should-retry"] == "false"
+
+
+def test_the_command_and_a_fault_in_the_middle_of_a_stream(pond, jobs, ask, millpond, monkeypatch):
+    def command(job_id, *flags):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
+        return millpond("chat", job_id, "--max-tokens", 5, *flags)
+
+    monkeypatch.setenv("MILLPOND_URL", pond.url)
+    monkeypatch.setenv("MILLPOND_API_KEY", pond.ann.key)
+    printed, expected = (
+        json.loads(command(jobs[0].id, "--json")[1]),
+        ask(temperature=0, max_tokens=5),
+    )
+    assert printed["choices"] == expected.to_dict()["choices"]
+    assert printed["usage"] == expected.usage.to_dict()
+    assert command(f"job-{'0' * 16}")[0] == 2
+
+    def failing():
+        yield 70
+        raise RuntimeError("a secret")
+
+    script(monkeypatch, failing)
+    with pytest.raises(openai.APIError, match="through no fault of yours"):
+        list(ask(stream=True))
+    status, _, err = command(jobs[0].id)
+    assert (status, "through no fault of yours" in err) == (1, True)

@@ -1,0 +1,175 @@
+"""Adapters on a shared base say what stock PEFT says, and `millpond chat` says it safely."""
+
+import io
+import json
+import os
+import pty
+import shutil
+import sys
+from collections import Counter
+from functools import partial
+from itertools import islice
+
+import pytest
+import torch
+
+from millpond_platform.errors import CapacityError
+from millpond_train import tuned as tuned_module
+from millpond_train.decoding import Sampler, next_tokens
+from millpond_train.step.nf4 import loading_options
+from millpond_train.tuned import Base, Tuned
+from support.adapters import save_random_adapter, stock_reply
+from support.models import save_model
+from support.runs import prepare
+from support.tokenizers import build_tokenizer
+
+CPU, PROMPT, GREEDY = torch.device("cpu"), list(range(20, 32)), Sampler(0, 1, None)
+
+
+def adapters(model, sums, folder, *flag_sets):
+    for seed, flags in enumerate(flag_sets):
+        _, prepared = prepare(model, sums, **flags)
+        yield save_random_adapter(folder / str(seed), prepared.plan, prepared.template, seed)
+
+
+def tokens(base, tuned):
+    return next_tokens(partial(base.wearing, tuned), PROMPT, GREEDY)
+
+
+@pytest.fixture(scope="module")
+def adapter(tiny_model, sums, tmp_path_factory):
+    return next(adapters(tiny_model, sums, tmp_path_factory.mktemp("adapter"), {}))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "gpt2", "lfm2", "mamba"])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_replies_that_take_turns_are_those_of_each_adapter_alone(architecture, sums, tmp_path):
+    model = save_model(tmp_path / "model", architecture)
+    other = {"rank": 2, "alpha": 7} | (
+        {"target_modules": ["v_proj", "lm_head"]} if architecture == "llama" else {}
+    )
+    folders = list(adapters(model, sums, tmp_path, other, {}))
+    both = [Tuned.at(str(folder)) for folder in folders]
+    base = Base(both[0].plan, CPU, torch.float32)
+    replies = list(
+        zip(*islice(zip(*(tokens(base, one) for one in both), strict=True), 8), strict=True)
+    )
+    assert replies[0] != replies[1]
+    for folder, one, reply in zip(folders, both, replies, strict=True):
+        assert list(reply) == stock_reply(folder, one.plan, PROMPT, 8)
+
+
+def test_an_adapter_from_a_4_bit_base_gets_that_base(tiny_model, sums, tmp_path):
+    [folder] = adapters(tiny_model, sums, tmp_path, {"quantize": "nf4"})
+    tuned = Tuned.at(str(folder))
+    reply = list(islice(tokens(Base(tuned.plan, CPU, torch.float32), tuned), 8))
+    assert reply == stock_reply(
+        folder, tuned.plan, PROMPT, 8, **loading_options(torch.float32, CPU)
+    )
+    assert reply != stock_reply(folder, tuned.plan, PROMPT, 8)
+
+
+def test_an_adapter_that_nothing_refers_to_leaves_the_base(adapter):
+    kept = Tuned.at(str(adapter))
+    base = Base(kept.plan, CPU, torch.float32)
+    reply = list(islice(tokens(base, kept), 4))
+    sizes = {len(list(base.wearing(Tuned.at(str(adapter))).parameters())) for _ in range(3)}
+    assert (len(sizes), len(base.wearing(kept).peft_config)) == (1, 2)
+    assert list(islice(tokens(base, kept), 4)) == reply
+
+
+def test_a_base_that_would_not_fit_is_not_loaded(adapter, monkeypatch):
+    monkeypatch.setattr(tuned_module, "_SHARE_OF_FREE_MEMORY", 1e-9)
+    with pytest.raises(CapacityError, match="is free"):
+        Base(Tuned.at(str(adapter)).plan, CPU, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "chances"),
+    [(1, 1, [0.1, 0.6, 0.3]), (0.5, 1, [1 / 46, 36 / 46, 9 / 46]), (1, 0.8, [0, 2 / 3, 1 / 3]),
+     (1, 0, [0, 1, 0]), (1e-30, 1, [0, 1, 0])],
+)  # fmt: skip
+def test_sampling(temperature, top_p, chances):
+    choose, logits = Sampler(temperature, top_p, -1), torch.tensor([0.1, 0.6, 0.3]).log()
+    counts = Counter(choose(logits) for _ in range(1_000))
+    assert [counts[token] / 1_000 for token in range(3)] == pytest.approx(chances, abs=0.04)
+
+
+@pytest.fixture
+def piped(millpond, monkeypatch):
+    def chat(text, *arguments):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text)))
+        return millpond("chat", *arguments)
+
+    return chat
+
+
+@pytest.fixture
+def saying(monkeypatch):
+    """Has the model say this. Gives the prompts that it has had."""
+    tokenizer, prompts = build_tokenizer(), []
+
+    def say(text):
+        def scripted(_model, prompt, _choose):
+            prompts.append(tokenizer.decode(prompt))
+            return iter(tokenizer(f"{text}<|im_end|>")["input_ids"])
+
+        monkeypatch.setattr("millpond_train.chat.next_tokens", scripted)
+        return prompts
+
+    return say
+
+
+def test_the_command_takes_any_of_the_folders(adapter, piped, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuned_module, "native_dtype", lambda _: torch.float32)
+    shutil.copytree(adapter, tmp_path / "adapter")
+    tokenizer, chat = build_tokenizer(), [{"role": "user", "content": "Two\nlines"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    expected = tokenizer.decode(stock_reply(adapter, Tuned.at(str(adapter)).plan, prompt, 6))
+    for folder in (tmp_path, adapter):
+        status, out, _ = piped(b"Two\nlines\n", folder, "--max-tokens", 6, "--json")
+        [choice], usage = json.loads(out)["choices"], json.loads(out)["usage"]
+        assert (status, choice["finish_reason"]) == (0, "length")
+        assert choice["message"]["content"] == expected.rstrip("\ufffd")
+        assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(prompt), 6)
+
+
+def test_what_the_model_says_stays_text(adapter, piped, saying):
+    saying("\x1b[2J[bold]é[/bold]\r\x9b :smile:")
+    assert piped(b"Hi", adapter)[:2] == (0, "\\x1b[2J[bold]é[/bold]\\r\\x9b :smile:\n")
+
+
+def test_a_conversation_at_a_terminal(adapter, millpond, saying, monkeypatch):
+    prompts, (keyboard, line) = saying("Yes."), pty.openpty()
+    os.write(keyboard, b"one\n<|im_end|>\n\ntwo\n/new\nthree\n\x04")
+    with os.fdopen(keyboard, "wb"), os.fdopen(line) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        status, out, err = millpond("chat", adapter, "--system", "Agree.")
+    assert (status, out.count("Yes.\n"), err.count("control token")) == (0, 3, 1)
+    turns = [[turn.split("\n")[1] for turn in text.split("<|im_start|>")[1:-1]] for text in prompts]
+    said = [["Agree.", "one"], ["Agree.", "one", "Yes.", "two"], ["Agree.", "three"]]
+    assert turns == [[f"{text}<|im_end|>" for text in chat] for chat in said]
+
+
+def test_the_command_refuses_clearly(adapter, tiny_model, piped, tmp_path):
+    def changed(name, content):
+        copy = shutil.copytree(adapter, tmp_path / f"{name}-{bool(content)}")
+        (copy / name).write_text(content) if content else (copy / name).unlink()
+        return copy
+
+    for text, arguments, says in [
+        (b" \n", [adapter], "No message came"),
+        (b"\xff", [adapter], "not UTF-8"),
+        (b"Hi", [tmp_path / "nothing"], "holds no adapter_model"),
+        (b"Hi", [changed("millpond_plan.json", None)], "that Millpond has trained"),
+        (b"Hi", [changed("millpond_plan.json", "{")], "millpond_plan.json is missing or damaged"),
+        (b"Hi", [changed("chat_template.jinja", "x")], "chat_template.jinja is missing or damaged"),
+        (b"Hi", [changed("adapter_model.safetensors", "x")], "safetensors is missing or damaged"),
+        (b"Hi", [adapter, "--model", save_model(tmp_path / "other", "qwen2")], "have changed"),
+        (b"Hi", [adapter, "--tools", tmp_path / "nothing"], "Cannot read --tools"),
+    ]:
+        status, out, _ = piped(text, *arguments, "--json")
+        assert status == 2
+        assert says in json.loads(out)["error"]["message"]
+    moved = shutil.copytree(tiny_model, tmp_path / "moved")
+    assert piped(b"Hi", adapter, "--model", moved, "--max-tokens", 1)[0] == 0

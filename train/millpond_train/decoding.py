@@ -1,0 +1,52 @@
+"""Generates a token at a time, so that several replies can take turns on one model."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+_COLDEST = 1e-5  # below it, dividing by the temperature overflows
+
+
+class Sampler:
+    """With a generator of its own, so that a seed's reply does not depend on other requests."""
+
+    def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
+        self._temperature, self._top_p = temperature, top_p
+        self._generator = torch.Generator()
+        if seed is None:
+            self._generator.seed()
+        else:
+            self._generator.manual_seed(seed % 2**64)
+
+    def __call__(self, logits: torch.Tensor) -> int:
+        if self._temperature < _COLDEST:
+            return int(logits.argmax())
+        chances = (logits.float() / self._temperature).softmax(-1)
+        if self._top_p < 1:
+            ordered, order = chances.sort(descending=True)
+            beyond = ordered.cumsum(-1)[:-1] >= self._top_p  # so the likeliest always stays
+            chances[order[1:][beyond]] = 0
+        return int(torch.multinomial(chances.cpu(), 1, generator=self._generator))
+
+
+def next_tokens(
+    adapted: Callable[[], Any], prompt: list[int], choose: Callable[[torch.Tensor], int]
+) -> Iterator[int]:
+    """Without end. `adapted` is asked for each token, as another adapter may have had its turn."""
+    model = adapted().get_base_model()
+    options: dict[str, Any] = {"use_cache": True}
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        options["logits_to_keep"] = 1
+    unseen = prompt
+    while True:
+        adapted()
+        with torch.no_grad():
+            output = model(input_ids=torch.tensor([unseen], device=model.device), **options)
+            token = choose(output.logits[0, -1])
+        if "cache" in output:
+            options["cache"], unseen = output["cache"], [token]
+        else:  # a model with a state of another kind reads everything again
+            unseen = [*unseen, token]
+        yield token

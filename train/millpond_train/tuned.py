@@ -1,0 +1,177 @@
+"""A trained adapter, and the pinned base model that it is loaded on."""
+
+import gc
+import uuid
+import warnings
+import weakref
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import psutil
+import torch
+from peft import LoraConfig, PeftModel, set_peft_model_state_dict
+from pydantic import ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load
+
+from millpond_platform.contracts.canonical import sha256
+from millpond_platform.errors import CapacityError, FolderError, ModelError
+from millpond_platform.runs import lineage
+from millpond_platform.runs.architecture import read_shape
+from millpond_platform.runs.folder import RunFolder
+from millpond_platform.runs.memory import GIB
+from millpond_platform.runs.model import find_model, find_pinned
+from millpond_platform.runs.plan import Plan
+from millpond_platform.storage import Storage
+from millpond_train.step.model import load_base
+
+_TEMPLATE_FILE = "chat_template.jinja"
+_SHARE_OF_FREE_MEMORY = 0.85  # the rest is for activations, and for whatever else runs here
+
+
+@dataclass(frozen=True, eq=False)
+class Tuned:
+    plan: Plan
+    template: str  # empty for a model that has none
+    weights: dict[str, torch.Tensor]
+
+    @classmethod
+    def at(cls, location: str) -> "Tuned":
+        """From a run's folder, a downloaded one, or the adapter's own."""
+        try:
+            storage = Storage.at(location)
+            for folder in (storage.under("adapter"), storage):
+                if folder.exists(lineage.WEIGHTS_FILE):
+                    return cls._read(folder)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise FolderError(f"Cannot read {location} ({error}). Check the path.") from None
+        raise FolderError(
+            f"{location} holds no {lineage.WEIGHTS_FILE}. Give a job's id, the folder of a "
+            "finished run, or its adapter's."
+        )
+
+    @classmethod
+    def at_checkpoint(cls, folder: RunFolder, name: str) -> "Tuned":
+        """The adapter that the run would have published, had it ended there."""
+        plan = folder.run().plan
+        if not (checkpoint := folder.checkpoints(plan).whole(name)):
+            raise FolderError(f"The checkpoint {name} is gone or damaged. Choose a later one.")
+        content = lineage.checkpoint_adapter_file(plan, checkpoint.state, folder.parent(plan))
+        return cls(plan, folder.template(plan), load(content))
+
+    @classmethod
+    def _read(cls, folder: Storage) -> "Tuned":
+        def damaged(name: str) -> FolderError:
+            return FolderError(f"{folder.location}/{name} is missing or damaged. Restore it.")
+
+        if not folder.exists(lineage.PLAN_FILE):
+            raise FolderError(
+                f"{folder.location} has no {lineage.PLAN_FILE}, which pins its base model and "
+                "template. Give an adapter that Millpond has trained."
+            )
+        try:
+            plan = Plan.model_validate_json(folder.read(lineage.PLAN_FILE))
+            weights = load(folder.read(lineage.WEIGHTS_FILE))
+        except ValidationError:
+            raise damaged(lineage.PLAN_FILE) from None
+        except SafetensorError:
+            raise damaged(lineage.WEIGHTS_FILE) from None
+        template = folder.read(_TEMPLATE_FILE) if folder.exists(_TEMPLATE_FILE) else b""
+        if sha256(template) != plan.base_model.chat_template_hash:
+            raise damaged(_TEMPLATE_FILE)
+        return cls(plan, template.decode(), weights)
+
+    def with_base_at(self, name: str) -> "Tuned":
+        """For a base model that lies elsewhere now. Its files must still be the pinned ones."""
+        pin = self.plan.base_model.model_copy(update={"id": name})
+        return Tuned(self.plan.model_copy(update={"base_model": pin}), self.template, self.weights)
+
+    @property
+    def base_key(self) -> tuple[str | None, ...]:
+        """Adapters that agree in this can share one base."""
+        return self.plan.base_model.id, self.plan.base_model.revision, self.plan.quantize
+
+
+def native_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        has_bf16 = torch.cuda.get_device_properties(device).major >= 8
+    else:
+        has_bf16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+    return torch.bfloat16 if has_bf16 else torch.float32
+
+
+class Base:
+    """One copy of a base model, for all the adapters that were trained on it.
+
+    One that was trained under nf4 gets that 4-bit base, whose rounding it has learnt to undo.
+    """
+
+    def __init__(self, plan: Plan, device: torch.device, dtype: torch.dtype) -> None:
+        if plan.quantize and not find_spec("bitsandbytes"):
+            raise ModelError(
+                "The adapter was trained on a 4-bit base, which needs bitsandbytes. Install it "
+                "with `pip install 'millpond[nf4]'`."
+            )
+        _require_room(plan, device, dtype)
+        self.files, _ = find_pinned(plan.base_model)
+        model, _ = load_base(self.files.folder, dtype, nf4_on=device if plan.quantize else None)
+        self._plain: Any = model if plan.quantize else torch.nn.Module.to(model, device)
+        self._adapted: PeftModel | None = None
+        self._names: weakref.WeakKeyDictionary[Tuned, str] = weakref.WeakKeyDictionary()
+
+    def wearing(self, tuned: Tuned) -> PeftModel:
+        """The model, with this adapter as its only active one until the next call."""
+        name = self._names.get(tuned) or self._attach(tuned)
+        assert self._adapted is not None
+        if self._adapted.active_adapter != name:
+            self._adapted.set_adapter(name)
+        return self._adapted
+
+    def _attach(self, tuned: Tuned) -> str:
+        name, lora = uuid.uuid4().hex, tuned.plan.published
+        layers = sorted(set(map(lineage.layer_of, tuned.weights)))
+        settings: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha}
+        config = LoraConfig(target_modules=layers, inference_mode=True, **settings)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of what PEFT itself puts right
+                if self._adapted is None:
+                    self._adapted = PeftModel(self._plain, config, name)
+                else:
+                    self._adapted.add_adapter(name, config)
+                # PEFT renames the keys of what it is given.
+                loaded: Any = set_peft_model_state_dict(self._adapted, dict(tuned.weights), name)
+            if loaded.unexpected_keys:
+                raise ValueError(f"it has no {loaded.unexpected_keys[0]}")
+        except (ValueError, RuntimeError) as error:
+            raise ModelError(
+                f"The adapter cannot be put on {self.files.id} ({error!s:.200}). Use the "
+                "model that it was trained on."
+            ) from None
+        self._adapted.eval()
+        self._adapted.set_adapter(name)
+        self._names[tuned] = name
+        # An adapter goes once nothing refers to it, so never from under a reply that is using it.
+        for unused in self._adapted.peft_config.keys() - set(self._names.values()):
+            self._adapted.delete_adapter(unused)
+        return name
+
+
+def _require_room(plan: Plan, device: torch.device, dtype: torch.dtype) -> None:
+    """Before any weight is fetched. Running out of memory would take the service down too."""
+    pin = plan.base_model
+    shape = read_shape(pin.id, find_model(pin.id, pin.revision).folder)
+    packed = shape.linear_weights if plan.quantize else 0
+    needed = packed / 2 + (shape.parameters - packed) * dtype.itemsize
+    gc.collect()  # of a base that this one takes the place of
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(device)[0]
+    else:
+        free = psutil.virtual_memory().available
+    if needed > free * _SHARE_OF_FREE_MEMORY:
+        raise CapacityError(
+            f"{pin.id} needs {needed / _SHARE_OF_FREE_MEMORY / GIB:,.1f} GiB of "
+            f"{device.type.upper()} memory, and {free / GIB:,.1f} GiB is free. Load the adapter on "
+            "a larger machine."
+        )
