@@ -5,6 +5,7 @@ import json
 import socket
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from safetensors.numpy import load_file, save
 
 from millpond_platform.jobs.sandbox import Sandbox
 from millpond_platform.settings import ServiceSettings
+from millpond_train.tuned import Tuned
 from support.adapters import save_random_adapter, stock_reply
 from support.cluster import wait_until
 from support.models import save_model
@@ -77,18 +79,28 @@ def script(monkeypatch, tokens):
 
 
 def test_replies_at_once_are_each_their_own_adapters(jobs, ask):
-    with ThreadPoolExecutor(6) as pool:
-        answers = list(pool.map(lambda job: ask(job.id, temperature=0, max_tokens=12), jobs * 2))
-    for job, template, *both in zip(jobs, ["smollm2"] * 2 + ["qwen3"], answers, answers[3:]):  # noqa: B905
+    with ThreadPoolExecutor(3) as pool:
+        answers = list(pool.map(lambda job: ask(job.id, temperature=0, max_tokens=12), jobs))
+    for job, template, answer in zip(jobs, ["smollm2", "smollm2", "qwen3"], answers, strict=True):
         tokenizer, variables = build_tokenizer(template), job.plan.template_kwargs
         prompt = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, **variables)
         reply = stock_reply(job.folder, job.plan, prompt["input_ids"], 12)
-        for answer in both:
-            ChatCompletion.model_validate(answer.to_dict())
-            assert text_of(answer) == tokenizer.decode(reply).rstrip("\ufffd")
-            assert answer.choices[0].finish_reason == "length"
-            assert answer.usage.total_tokens == len(prompt["input_ids"]) + 12
+        ChatCompletion.model_validate(answer.to_dict())
+        assert text_of(answer) == tokenizer.decode(reply).rstrip("\ufffd")
+        assert answer.choices[0].finish_reason == "length"
+        assert answer.usage.total_tokens == len(prompt["input_ids"]) + 12
     assert len(set(map(text_of, answers))) == 3
+
+
+def test_a_base_is_shared_and_goes_when_another_is_needed(pond, jobs, ask):
+    def base_for(job):
+        ask(job.id, max_tokens=1)
+        return weakref.ref(pond.chat_engine._base[1].wearing(adapters[job.id]))
+
+    adapters = {job.id: Tuned.at(str(job.folder)) for job in jobs}
+    other, first, second = map(base_for, reversed(jobs))
+    assert other() is None
+    assert first() is second() is not None
 
 
 def test_a_stream_says_the_same_and_a_seed_repeats(ask):

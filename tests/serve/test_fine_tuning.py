@@ -1,5 +1,6 @@
 """/v1/fine_tuning/jobs, through the real `openai` package."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -37,7 +38,8 @@ def test_from_an_upload_to_a_model_and_on_from_it(pond, sums, tmp_path):
         "metadata": {"owner": "a&b", "week": "12"},
         "method": supervised(n_epochs=2, batch_size=4, learning_rate_multiplier=1.5),
     }
-    job = jobs.create(**given, suffix="sums")
+    extra = {"millpond": {"settings": {"templateKwargs": {"tone": "dry"}}}}
+    job = jobs.create(**given, suffix="sums", extra_body=extra)
     assert FineTuningJob.model_validate(job.to_dict()).to_dict().items() >= given.items()
     assert (job.status, job.fine_tuned_model, job.millpond["maximumSpendUsd"]) == (
         "queued",
@@ -84,8 +86,9 @@ def test_from_an_upload_to_a_model_and_on_from_it(pond, sums, tmp_path):
     )
 
     again = jobs.create(model=job.fine_tuned_model, training_file=given["training_file"])
-    parent = pond.ann.client.describe(again.id).submission["job"]["resumeFrom"]
-    assert (again.model, parent["id"]) == ("tiny", f"{job.id}:adapter")
+    stage = pond.ann.client.describe(again.id).submission["job"]
+    assert (again.model, stage["resumeFrom"]["id"]) == ("tiny", f"{job.id}:adapter")
+    assert stage["recipe"]["millpond"]["templateKwargs"] == {"tone": "dry"}
     assert [one.id for one in jobs.list(limit=1)] == [again.id, job.id]
     assert [one.id for one in jobs.list(metadata={"owner": "a&b"})] == [job.id]
     assert list(jobs.list(metadata={"owner": "a&b", "week": "13"})) == []
@@ -105,7 +108,7 @@ def test_jobs_of_any_door_can_be_cancelled_or_fail(start_pond, sums):
     assert (own.millpond["gpu"], own.millpond["maximumSpendUsd"]) == (one, 3)
     assert [jobs.cancel(job.id).status for job in (usual, own, own)] == ["cancelled"] * 3
 
-    native = pond.ann.client.submit(sums, model="tiny", max_usd=1)
+    native = pond.ann.client.submit(sums, model="tiny", max_usd=1, lr=1e308)
     pond.tick()
     pond.tick()
     assert pond.ann.client.job(own.id).state == "cancelled"
@@ -182,12 +185,15 @@ def test_a_refusal_names_the_field_in_openais_words(pond, sums, tmp_path):
             {"millpond": {"maximumSpendUsd": 0}},
             *(400, "cap_below_minimum", "millpond.maximumSpendUsd"),
         ),
+        ({"millpond": {"\ud800": 1}}, 400, "invalid_request", "millpond"),
         ({"model": "/etc"}, 400, "model_not_allowed", "model"),
         ({"model": "ft:gpt-4o:org::abc"}, 404, "model_not_found", "model"),
         ({"validation_file": "file-0"}, 404, "file_not_found", "validation_file"),
         ({"training_file": bad}, 400, "invalid_data", "training_file"),
     ]:
-        assert list(refusal(pond.ann.http.post(JOBS, json=asked | more))) == expected, more
+        assert (
+            list(refusal(pond.ann.http.post(JOBS, content=json.dumps(asked | more)))) == expected
+        ), more
     assert refusal(pond.member("blue", "cy").http.post(JOBS, json=asked))[0] == 404
     assert refusal(pond.ann.http.get(f"{JOBS}?after=x")) == (400, "invalid_cursor", "after")
     assert pond.ann.http.get(JOBS).json() == {"object": "list", "data": [], "has_more": False}

@@ -21,6 +21,8 @@ def test_its_jobs_can_be_read_and_ended(start_pond, tmp_path):
     assert client.describe(finished["id"]).phases[3].actual == 0.5
     assert [project["name"] for project in pond.ann.ponder.models.list()] == ["Sums"]
     assert training.list_preparations()["items"][0]["jobId"] == queued["id"]
+    listed = pond.ann.http.get("/v1/fine_tuning/jobs").json()["data"]
+    assert [job["status"] for job in listed] == ["queued", "succeeded"]
     assert client.usage().teams[0].balance_usd == 9.98
 
     client.cancel(queued["id"])

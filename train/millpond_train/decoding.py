@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ def next_tokens(
     unseen = prompt
     while True:
         adapted()
-        with torch.no_grad():
+        with torch.no_grad(), _kernels_for(len(unseen)):
             output = model(input_ids=torch.tensor([unseen], device=model.device), **options)
             token = choose(output.logits[0, -1])
         if "cache" in output:
@@ -50,3 +51,14 @@ def next_tokens(
         else:  # a model with a state of another kind reads everything again
             unseen = [*unseen, token]
         yield token
+
+
+@contextmanager
+def _kernels_for(tokens: int) -> Iterator[None]:
+    """On a CPU, oneDNN takes longer to set up one token's products than torch takes to do them."""
+    onednn: Any = torch.backends.mkldnn
+    was_enabled, onednn.enabled = onednn.enabled, onednn.enabled and tokens > 1
+    try:
+        yield
+    finally:
+        onednn.enabled = was_enabled

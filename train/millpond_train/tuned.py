@@ -1,6 +1,5 @@
 """A trained adapter, and the pinned base model that it is loaded on."""
 
-import gc
 import uuid
 import warnings
 import weakref
@@ -111,7 +110,7 @@ class Base:
         if plan.quantize and not find_spec("bitsandbytes"):
             raise ModelError(
                 "The adapter was trained on a 4-bit base, which needs bitsandbytes. Install it "
-                "with `pip install 'millpond[nf4]'`."
+                "with `pip install '.[nf4]'`."
             )
         _require_room(plan, device, dtype)
         self.files, _ = find_pinned(plan.base_model)
@@ -163,7 +162,6 @@ def _require_room(plan: Plan, device: torch.device, dtype: torch.dtype) -> None:
     shape = read_shape(pin.id, find_model(pin.id, pin.revision).folder)
     packed = shape.linear_weights if plan.quantize else 0
     needed = packed / 2 + (shape.parameters - packed) * dtype.itemsize
-    gc.collect()  # of a base that this one takes the place of
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(device)[0]

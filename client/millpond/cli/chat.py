@@ -1,6 +1,7 @@
 """`millpond chat`."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,7 @@ import typer
 
 from millpond.cli.flags import Json
 from millpond.cli.terminal import Terminal, literal
-from millpond_platform.errors import InputError
+from millpond_platform.errors import InputError, MillpondError
 
 if TYPE_CHECKING:
     from millpond.chat import Replier
@@ -58,7 +59,11 @@ def chat(
     opening = [{"role": "system", "content": system}] if system else []
     asked = {"role": "user", "content": "" if is_interactive else _piped()}
     settings = {"temperature": temperature, "top_p": top_p, "seed": seed, "max_tokens": max_tokens}
-    given = {"model": target[-500:], "messages": [*opening, asked], "tools": _tools(tools)}
+    given = {
+        "model": target if _is_on_the_service(target) else "folder",
+        "messages": [*opening, asked],
+        "tools": _tools(tools),
+    }
     request = parse(ChatRequest, given | settings)
     replier = _replier(context, target, model)
     if is_interactive:
@@ -70,12 +75,17 @@ def chat(
     return 0
 
 
+def _is_on_the_service(target: str) -> bool:
+    # Not pathlib, which raises on a name that is too long for a file.
+    return bool(_ON_THE_SERVICE.fullmatch(target)) and not os.path.isdir(target)  # noqa: PTH112
+
+
 def _replier(context: typer.Context, target: str, base_model: str | None) -> "Replier":
     from millpond.chat import from_folder, from_service
     from millpond.connection import Connection
     from millpond_platform.contracts.chat import TunedModel
 
-    if not _ON_THE_SERVICE.fullmatch(target) or Path(target[:200]).is_dir():
+    if not _is_on_the_service(target):
         context.obj.status("Loading the model")
         return from_folder(target, base_model)
     if base_model:
@@ -132,7 +142,7 @@ def _converse(
             turns = [*messages, {"role": "tool" if awaited else "user", "content": line}]
             try:
                 answer = _show(terminal, replier, request.model_copy(update={"messages": turns}))
-            except InputError as error:
+            except MillpondError as error:
                 terminal.complain(str(error))
             except KeyboardInterrupt:
                 terminal.clear()

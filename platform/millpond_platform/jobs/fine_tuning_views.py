@@ -1,5 +1,6 @@
 """Stored jobs, whichever door they came by, as OpenAI's API shows them."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -123,13 +124,15 @@ def _job(session: Session, described: Described) -> FineTuningJob:
     job, asked, optimizer = described.job, described.asked, described.planned["plan"]["optimizer"]
     submission = select(JobDocumentsRow.submission).filter_by(job_id=job.id)
     source = session.scalars(submission).one()["source"]
+    times = min(optimizer["learningRate"] / DEFAULT_LEARNING_RATE, sys.float_info.max)
     hyperparameters = Hyperparameters(
         n_epochs=optimizer["epochs"],
         batch_size=optimizer["batchSize"] * optimizer["gradientAccumulationSteps"],
-        learning_rate_multiplier=float(f"{optimizer['learningRate'] / DEFAULT_LEARNING_RATE:.12g}"),
+        learning_rate_multiplier=float(f"{times:.12g}"),
     )
     code, _, message = (job.terminal_reason or "").partition(": ")
-    status, tokens = _STATUSES[job.state], described.planned["work"][job.offering_id]["tokens"]
+    status = _STATUSES[job.state]
+    tokens = max(work["tokens"] for work in described.planned["work"].values())  # all agree
     ends_at = job.admitted_at and job.expected_seconds and job.admitted_at + job.expected_seconds
     return FineTuningJob(
         id=job.id,

@@ -4,6 +4,7 @@ The model works in one thread, on a token of each reply in turn.
 """
 
 import asyncio
+import gc
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -90,8 +91,10 @@ class ChatEngine:
         self, loaded: Loaded, prompt: Prompt, request: ChatRequest
     ) -> Generator[Piece, None, None]:
         tuned = loaded.tuned
-        if not self._base or self._base[0] != tuned.base_key:
-            self._base = None  # so that two are never in memory at once
+        if self._base and self._base[0] != tuned.base_key:
+            self._base = None
+            gc.collect()  # so that two are never in memory at once
+        if not self._base:
             self._base = tuned.base_key, Base(tuned.plan, self._device, native_dtype(self._device))
         yield from reply(self._base[1], tuned, loaded.prompter, prompt, request)
 
