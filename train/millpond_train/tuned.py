@@ -56,7 +56,7 @@ class Tuned:
         plan = folder.run().plan
         if not (checkpoint := folder.checkpoints(plan).whole(name)):
             raise FolderError(f"The checkpoint {name} is gone or damaged. Choose a later one.")
-        content = lineage.checkpoint_adapter_file(plan, checkpoint.state, folder.parent(plan))
+        content = lineage.checkpoint_adapter(plan, checkpoint.state, folder.parent(plan))
         return cls(plan, folder.template(plan), load(content))
 
     @classmethod
