@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections import Counter
 from functools import partial
+from importlib import import_module
 from itertools import islice
 
 import pytest
@@ -16,6 +17,7 @@ import torch
 from millpond_platform.errors import CapacityError
 from millpond_train import tuned as tuned_module
 from millpond_train.decoding import Sampler, next_tokens
+from millpond_train.quiet_import import import_bitsandbytes
 from millpond_train.step.nf4 import loading_options
 from millpond_train.tuned import Base, Tuned
 from support.adapters import save_random_adapter, stock_reply
@@ -76,6 +78,15 @@ def test_an_adapter_that_nothing_refers_to_leaves_the_base(adapter):
     sizes = {len(list(base.wearing(Tuned.at(str(adapter))).parameters())) for _ in range(3)}
     assert (len(sizes), len(base.wearing(kept).peft_config)) == (1, 2)
     assert list(islice(tokens(base, kept), 4)) == reply
+
+
+def test_bitsandbytes_is_kept_from_fetching_a_kernel(tmp_path, monkeypatch):
+    (tmp_path / "bitsandbytes.py").write_text("from kernels import get_kernel")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "bitsandbytes", raising=False)
+    with pytest.raises(ImportError, match="kernels"):
+        import_bitsandbytes()
+    assert import_module("kernels").get_kernel
 
 
 def test_a_base_that_would_not_fit_is_not_loaded(adapter, monkeypatch):

@@ -4,7 +4,6 @@ import uuid
 import warnings
 import weakref
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import psutil
@@ -23,6 +22,7 @@ from millpond_platform.runs.memory import GIB
 from millpond_platform.runs.model import find_model, find_pinned
 from millpond_platform.runs.plan import Plan
 from millpond_platform.storage import Storage
+from millpond_train.quiet_import import import_bitsandbytes
 from millpond_train.step.model import load_base
 
 _TEMPLATE_FILE = "chat_template.jinja"
@@ -107,7 +107,7 @@ class Base:
     """
 
     def __init__(self, plan: Plan, device: torch.device, dtype: torch.dtype) -> None:
-        if plan.quantize and not find_spec("bitsandbytes"):
+        if not import_bitsandbytes() and plan.quantize:
             raise ModelError(
                 "The adapter was trained on a 4-bit base, which needs bitsandbytes. Install it "
                 "with `pip install '.[nf4]'`."

@@ -21,8 +21,9 @@ from millpond_platform.contracts.job import State
 from millpond_platform.contracts.openai import Page
 from millpond_platform.errors import NotFoundError
 from millpond_platform.jobs.service import Service
-from millpond_platform.jobs.tuned_models import Described, describe, kept_checkpoints
+from millpond_platform.jobs.tuned_models import Described, describe
 from millpond_platform.pricing.money import dollars
+from millpond_platform.runs.checkpoints import names_by_step
 from millpond_platform.runs.request import DEFAULT_LEARNING_RATE
 from millpond_platform.store import owned
 from millpond_platform.store.tables import EventRow, FineTuningRow, JobDocumentsRow, JobRow
@@ -82,7 +83,7 @@ def checkpoint_page(
     with service.database.reading() as session:
         described = _find(session, team, name)
         job, prefix = described.job, f"ftckpt-{described.job.id}"
-        kept = kept_checkpoints(service.run_folder(job)) if described.is_kept else {}
+        kept = names_by_step(service.run_folder(job).storage) if described.is_kept else {}
         steps = sorted(kept, reverse=True)
         if paging.after is not None:
             before = _number_in(paging.after, prefix)

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from millpond_platform.contracts.chat import TunedModel
 from millpond_platform.errors import NotFoundError
 from millpond_platform.jobs.service import Service
-from millpond_platform.runs.folder import RunFolder
+from millpond_platform.runs.checkpoints import names_by_step
 from millpond_platform.runs.lineage import ARCHIVE, WEIGHTS_FILE
 from millpond_platform.store.tables import (
     FineTuningRow,
@@ -77,7 +77,7 @@ def find_model(service: Service, team: str, name: str) -> Found:
     elif not described.is_kept:
         fault = f"{job.id} was deleted, as its retentionDays asked. Train it again."
     elif step is not None:
-        if checkpoint := kept_checkpoints(folder).get(step):
+        if checkpoint := names_by_step(folder.storage).get(step):
             return Found(described, _model(described, described.checkpoint_name(step)), checkpoint)
         fault = f"{job.id} keeps no checkpoint of step {step:,}. List its checkpoints."
     elif folder.storage.exists(f"adapter/{WEIGHTS_FILE}"):
@@ -85,15 +85,6 @@ def find_model(service: Service, team: str, name: str) -> Found:
     else:
         fault = f"The adapter of {job.id} is no longer stored. Tell the operator."
     raise NotFoundError("model_not_found", fault, "model")
-
-
-def kept_checkpoints(folder: RunFolder) -> dict[int, str]:
-    """Their names by step. Of two attempts at a step, the later counts."""
-    return {
-        int(name.split("-")[1]): name
-        for name in folder.storage.names_in("checkpoints")
-        if folder.storage.exists(f"checkpoints/{name}/manifest.json")
-    }
 
 
 def _named(service: Service, team: str, name: str) -> tuple[Described, int | None]:

@@ -116,6 +116,15 @@ class Checkpoints:
             self._storage.remove_folder(f"checkpoints/{name}")
 
 
+def names_by_step(storage: Storage) -> dict[int, str]:
+    """Of those that were written to the end, unverified. A step's later attempt counts."""
+    return {
+        int(name.split("-")[1]): name
+        for name in filter(_NAME.fullmatch, storage.names_in("checkpoints"))
+        if storage.exists(f"checkpoints/{name}/{_MANIFEST}")
+    }
+
+
 def seconds_between_checkpoints(seconds_to_save: float) -> float:
     """A large adapter on a slow bucket is saved less often."""
     return max(SECONDS_BETWEEN_CHECKPOINTS, seconds_to_save / _MOST_SHARE_OF_A_RUN)

@@ -64,6 +64,7 @@ def chat_deployment(settings: ServiceSettings, on_the_head: dict[str, Any]) -> A
             "downscale_to_zero_delay_s": settings.chat_idle_seconds,
         },
         graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=2,  # a long reply must not hold up the saving of jobs
         logging_config={"enable_access_log": False},
     )
 
