@@ -97,9 +97,12 @@ def _deployed(
         ) from None
     signals.install()  # Ray has put its own handler on SIGTERM
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    if settings.chat_gpu and not _head_has_a_gpu(ray.nodes()):  # or chat would wait for ever
+        ray.shutdown()
+        raise InputError(
+            "MILLPOND_CHAT_GPU is set, but Ray's head node, where chat runs, has no GPU. Unset it."
+        )
     try:
-        if settings.chat_gpu:
-            _require_gpu_on_the_head(ray.nodes())
         serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
         try:
             serve.run(application(settings, environment), name=NAME)
@@ -117,13 +120,8 @@ def _deployed(
         ray.shutdown()
 
 
-def _require_gpu_on_the_head(nodes: list[dict[str, Any]]) -> None:
-    """Or every chat request would wait for a replica that can never start."""
-    heads = (node["Resources"] for node in nodes if "node:__internal_head__" in node["Resources"])
-    if not any(resources.get("GPU") for resources in heads):
-        raise InputError(
-            "MILLPOND_CHAT_GPU is set, but Ray's head node, where chat runs, has no GPU. Unset it."
-        )
+def _head_has_a_gpu(nodes: list[dict[str, Any]]) -> bool:
+    return any({"node:__internal_head__", "GPU"} <= node["Resources"].keys() for node in nodes)
 
 
 def _hub_token_by_file(home: Path) -> dict[str, str]:

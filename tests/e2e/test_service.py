@@ -23,6 +23,7 @@ from support import openpond
 from support.cluster import BIN, ray_head, wait_until
 from support.oracle import train_plainly
 from support.rows import read_jsonl, user
+from support.runs import free_port
 from support.service import Member, refusal
 from support.serving import COMMIT, Serving, hub_cache
 
@@ -233,3 +234,11 @@ def test_not_even_kill_9_leaves_its_ray_behind(serving):
     folder = serving.ray_folder()
     assert serving.stop(signal.SIGKILL) == -signal.SIGKILL
     wait_until(lambda: not folder.exists(), 15)
+
+
+def test_a_gpu_for_chat_must_be_there(tmp_path):
+    environment = os.environ | {"MILLPOND_CHAT_GPU": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment["MILLPOND_HOME"] = str(tmp_path)
+    command = [BIN / "millpond", "serve", "--port", str(free_port())]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, "has no GPU" in done.stderr) == (2, True)
