@@ -127,13 +127,14 @@ def runs(tmp_path_factory, tiny_model, sums):
     overfitting = {
         "epochs": 40,
         "batch_size": 1,
-        "lr": 0.02,
+        "lr": 0.01,
+        "target_modules": ["lm_head", "down_proj", "v_proj"],
         "held_out": [write_jsonl(root / "others.jsonl", others)],
         "samples": 3,
         "answer_regex": r"\[(\d),",
         "eval_every": 2,
     }
-    pong = write_jsonl(root / "pong.jsonl", [{"prompt": "ping", "completion": "[1,2]"}])
+    pong = write_jsonl(root / "pong.jsonl", [{"prompt": "ping", "completion": "[1,2,9,8,7,6,5,4]"}])
     add("best", overfitting | {"publish": "best"}, data=pong)
     add("last", overfitting, data=pong)
     train_all(made.values())
@@ -275,7 +276,7 @@ def test_the_best_checkpoint_is_kept_and_can_be_published(runs, resumed):
 
 def test_replies_are_scored_before_and_after(runs):
     result = runs["last"].result()
-    assert [one.after for one in result.samples] == ["[1,2]"] * 3
+    assert [one.after for one in result.samples] == ["[1,2,9,8,7,6,5,4]"] * 3
     assert [
         (one.metric, one.samples, one.before.value, one.after.value) for one in result.scores
     ] == [
