@@ -10,9 +10,9 @@ from millpond.connection import Connection
 from millpond_platform.contracts.canonical import canonical_hash
 from millpond_platform.contracts.job import Output, Outputs
 from millpond_platform.errors import FolderError, ServiceError
+from millpond_platform.runs.lineage import ARCHIVE
 
-_ARCHIVE = "adapter.tar"
-_WANTED = (_ARCHIVE, "metrics.jsonl", "result.json")
+_WANTED = (ARCHIVE, "metrics.jsonl", "result.json")
 
 
 def download_outputs(connection: Connection, listed: Outputs, out: Path) -> list[Path]:
@@ -24,7 +24,7 @@ def download_outputs(connection: Connection, listed: Outputs, out: Path) -> list
             for output in listed.outputs:
                 if (filename := output.metadata.get("filename")) in _WANTED:
                     _fetch(connection, output, staging / str(filename))
-            if (archive := staging / _ARCHIVE).exists():
+            if (archive := staging / ARCHIVE).exists():
                 with tarfile.open(archive) as opened:
                     opened.extractall(staging, filter="data")
                 archive.unlink()

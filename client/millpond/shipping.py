@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from millpond_platform.contracts.canonical import sha256
 from millpond_platform.contracts.common import Document
 from millpond_platform.errors import FolderError, InputError, ModelError
-from millpond_platform.runs.lineage import CONFIG_FILE, PLAN_FILE, WEIGHTS_FILE
+from millpond_platform.runs.lineage import CONFIG_FILE, PLAN_FILE, TEMPLATE_FILE, WEIGHTS_FILE
 from millpond_platform.runs.model import find_model, find_pinned, verify_revision
 from millpond_platform.runs.model_card import CARD_FILE, RECORD_FILE, Record, model_card
 from millpond_platform.runs.plan import Plan
@@ -24,7 +24,6 @@ from millpond_platform.storage import Storage
 _Stored = TypeVar("_Stored", bound=Document)
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256)
-_TEMPLATE_FILE = "chat_template.jinja"
 
 
 class Shipment(NamedTuple):
@@ -60,11 +59,11 @@ def copy_adapter(source: Storage, folder: Path) -> Shipment:
             json.loads((folder / name).read_text(encoding="utf-8"))  # as its readers will
         except (FileNotFoundError, ValueError):
             raise damaged(name) from None
-    template = folder / _TEMPLATE_FILE
+    template = folder / TEMPLATE_FILE
     if sha256(template.read_bytes() if template.exists() else b"") != (
         plan.base_model.chat_template_hash
     ):
-        raise damaged(_TEMPLATE_FILE)
+        raise damaged(TEMPLATE_FILE)
     return Shipment(plan, record)
 
 
@@ -135,8 +134,8 @@ def vllm_command(plan: Plan, out: Path, *, is_merged: bool) -> str:
         # Or the base model's own template and stop tokens would be used.
         words += ["--tokenizer", str(out), "--generation-config", str(out)]
         words += ["--quantization", "bitsandbytes"] * bool(plan.quantize)
-    if (out / _TEMPLATE_FILE).exists():
-        words += ["--chat-template", str(out / _TEMPLATE_FILE)]
+    if (out / TEMPLATE_FILE).exists():
+        words += ["--chat-template", str(out / TEMPLATE_FILE)]
     if plan.template_kwargs:
         words += ["--default-chat-template-kwargs", json.dumps(plan.template_kwargs)]
     return shlex.join(["vllm", "serve", *words])

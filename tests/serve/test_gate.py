@@ -45,12 +45,13 @@ def test_nothing_of_another_team_can_be_seen_or_touched(pond, tiny, sums):
     ann, cy = pond.ann, pond.member("blue", "cy")
     upload, job = ann.client.upload(sums), ann.client.submit(sums, model="tiny", max_usd=1)
     pond.tick()
-    pond.attempt(job).succeed()
+    pond.attempt(job).succeed_with_scores(lambda _: 1, ["yes"])
     pond.tick()
     project = ann.ponder.models.save_configuration(project_save(tiny))
     prepared = ann.ponder.training.prepare_run(preparation(project, upload))
     ids = {"job_id": job.id, "file_id": upload.id, "project_id": project["id"], "name": "adapter"}
     ids |= {"preparation_id": prepared["plan"]["id"], "model": job.id}
+    ids["evaluation_id"] = f"{job.id}:candidate"
     for method, path in routes(pond):
         url = path.format(**ids)
         if "{" in path and method != "PUT":  # which would make a project of their own

@@ -1,5 +1,6 @@
 """Folds an adapter into its base model's weights, and checks that the logits have stayed."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from millpond_platform.runs.lineage import CONFIG_FILE, WEIGHTS_FILE
 from millpond_platform.runs.memory import GIB
 from millpond_platform.runs.model import ModelFiles
 from millpond_platform.runs.plan import Plan
+from millpond_train.quiet_import import import_bitsandbytes
 from millpond_train.step.model import load_base
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -28,12 +30,13 @@ def merge_in_place(folder: Path, plan: Plan, base_files: ModelFiles, precision: 
     share of the largest."""
     dtype = DTYPES[precision]
     _require_memory(base_files, dtype)
+    if not import_bitsandbytes() and plan.quantize:
+        raise ModelError("It was trained in nf4. Install that: pip install '.[nf4]'.")
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")  # PEFT imports DeepSpeed, which would warn
     try:
         # The adapter has learnt to correct the 4-bit weights, so those are what it is folded into.
         nf4_on = torch.device("cpu") if plan.quantize else None
         base: Any = load_base(base_files.folder, dtype, nf4_on=nf4_on)[0]
-    except ImportError:
-        raise ModelError("It was trained in nf4. Install that: pip install '.[nf4]'.") from None
     except (OSError, SafetensorError) as error:
         message = f"The weights of {base_files.id} cannot be read ({error}). Fetch them again."
         raise ModelError(message) from None

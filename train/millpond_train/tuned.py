@@ -25,7 +25,6 @@ from millpond_platform.storage import Storage
 from millpond_train.quiet_import import import_bitsandbytes
 from millpond_train.step.model import load_base
 
-_TEMPLATE_FILE = "chat_template.jinja"
 _SHARE_OF_FREE_MEMORY = 0.85  # the rest is for activations, and for whatever else runs here
 
 
@@ -76,9 +75,11 @@ class Tuned:
             raise damaged(lineage.PLAN_FILE) from None
         except SafetensorError:
             raise damaged(lineage.WEIGHTS_FILE) from None
-        template = folder.read(_TEMPLATE_FILE) if folder.exists(_TEMPLATE_FILE) else b""
+        template = (
+            folder.read(lineage.TEMPLATE_FILE) if folder.exists(lineage.TEMPLATE_FILE) else b""
+        )
         if sha256(template) != plan.base_model.chat_template_hash:
-            raise damaged(_TEMPLATE_FILE)
+            raise damaged(lineage.TEMPLATE_FILE)
         return cls(plan, template.decode(), weights)
 
     def with_base_at(self, name: str) -> "Tuned":

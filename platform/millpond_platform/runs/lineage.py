@@ -27,6 +27,7 @@ Weights = dict[str, NDArray[np.float32]]
 
 ARCHIVE, WEIGHTS_FILE = "adapter.tar", "adapter_model.safetensors"
 CONFIG_FILE, PLAN_FILE = "adapter_config.json", "millpond_plan.json"
+TEMPLATE_FILE = "chat_template.jinja"
 WEIGHT = "weight/"  # the prefix of the weights' names in a checkpoint
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
 _MALFORMED = (ValueError, LookupError, TypeError, ArithmeticError)

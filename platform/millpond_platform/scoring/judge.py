@@ -4,20 +4,21 @@ import json
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import regex
 
+from millpond_platform.data.call_formats import read_calls
 from millpond_platform.errors import RecipeError
 from millpond_platform.scoring.scores import Metric
 
 SECONDS_TO_MATCH = 1.0  # for all the replies of a round
 
-# How templates open a call: <tool_call>, [TOOL_CALLS], <function=, to=functions. and their like.
-_CALL_OPENING = re.compile(r"[<\[][^<>\[\]\s]*tool.?call|<function=|to=functions\.", re.IGNORECASE)
-_CALL_OPENING_AHEAD = re.compile(f"(?={_CALL_OPENING.pattern})", re.IGNORECASE)
-_PARAMETER = re.compile(r"<parameter=.*?</parameter>|<arg_key>.*?</arg_value>", re.DOTALL)
+# How templates open a call: <tool_call>, [TOOL_CALLS], <|tool_calls_begin|> and their like.
+_CALL_OPENING = re.compile(
+    r"[<\[][^<>\[\]\s]*(tool.?call|python_tag)|to=functions\.", re.IGNORECASE
+)
 
 
 def judge(expected: str, generated: str) -> dict[Metric, bool]:
@@ -59,54 +60,31 @@ def _said(reply: str) -> str:
 
 
 def _is_json(text: str) -> bool:
-    return text[:1] in ("{", "[") and any(span == (0, len(text)) for span, _ in _values(text))
+    return isinstance(_parsed(text), dict | list)
 
 
 def _calls(text: str) -> Counter[str]:
     """The same for the same calls, whatever their order, ids, spacing and order of arguments."""
-    found = [value for _, value in _values(text)]
-    items = [item for value in found for item in (value if isinstance(value, list) else [value])]
-    named = Counter(filter(None, map(_named_call, items)))
-    if named or not (opening := _CALL_OPENING.search(text)):
-        return named
-    # The template has a syntax of its own, so the calls are compared as text.
-    rest, pieces, done = text[opening.start() :], [], 0
-    for (start, end), value in _values(rest):
-        pieces += [rest[done:start], _canonical(value)]
-        done = end
-    whole = "".join([*pieces, rest[done:]])
-    parts = (
-        [_PARAMETER.sub(" ", call), *sorted(_PARAMETER.findall(call))]
-        for call in _CALL_OPENING_AHEAD.split(whole)
-    )
-    return Counter(" ".join(" ".join(part).split()) for part in parts)
+    match _CALL_OPENING.search(text), _parsed(text):
+        case _, {"name": str(name), "parameters": dict()} | {
+            "name": str(name),
+            "arguments": dict(),
+        }:
+            calls = read_calls(text, [{"name": name}])
+        case re.Match() as opening, None:
+            written = text[opening.start() :]
+            if not (calls := read_calls(written, [])):  # a form that is not known, or a broken call
+                return Counter([" ".join(written.split())])
+        case _:
+            calls = []
+    return Counter(json.dumps([name, _parsed(given)], sort_keys=True) for name, given in calls)
 
 
-def _named_call(value: Any) -> str | None:
-    match value:
-        case {"name": str(name), "arguments": given} | {"name": str(name), "parameters": given}:
-            if isinstance(given, str) and _is_json(given):
-                given = _DECODER.decode(given)
-            return _canonical([name, given])
-        case {"function": dict(function)}:
-            return _named_call(function)
-    return None
-
-
-def _values(text: str) -> Iterator[tuple[tuple[int, int], Any]]:
-    """The outermost JSON objects and arrays in it."""
-    done = 0
-    for opening in re.finditer(r"[{\[]", text):
-        if opening.start() >= done:
-            try:
-                value, done = _DECODER.raw_decode(text, opening.start())
-            except (ValueError, RecursionError):
-                continue
-            yield (opening.start(), done), value
-
-
-def _canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True)
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text, parse_float=_number, parse_constant=_refuse)
+    except (ValueError, RecursionError):
+        return None
 
 
 def _number(text: str) -> float:
@@ -115,6 +93,3 @@ def _number(text: str) -> float:
 
 def _refuse(name: str) -> NoReturn:
     raise ValueError(name)
-
-
-_DECODER = json.JSONDecoder(parse_float=_number, parse_constant=_refuse)

@@ -5,7 +5,7 @@ from millpond_platform.errors import RecipeError
 from millpond_platform.scoring.judge import answers, judge
 from support.rows import TOOLS, assistant, tool_call, user
 from support.runs import prepare
-from support.tokenizers import build_tokenizer, template_file
+from support.tokenizers import FAMILIES, build_tokenizer, template_file
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,8 @@ def test_the_right_call_has_the_same_name_and_arguments_in_any_templates_syntax(
 
     def written(name, id="abc123xyz", **arguments):
         reply = assistant("", tool_calls=[tool_call(name, arguments, id)])
-        return template.exchange([user("When?"), reply], TOOLS).reply.rpartition("</think>")[2]
+        text = template.exchange([user("When?"), reply], TOOLS).reply.rpartition("</think>")[2]
+        return text.partition(FAMILIES[family].end_of_turn)[0].removesuffix("<|tool_response>")
 
     def is_right(reply):
         return judge(written("tide", port="Brest", days=1), reply)["toolCall"]
@@ -58,6 +59,12 @@ def test_parallel_calls_may_come_in_any_order():
     )
     assert judge(one + other, f"Sure. {other}{one.replace('1', '1.0')}")["toolCall"]
     assert not judge(one + other, one + one)["toolCall"]
+
+
+def test_calls_in_an_unknown_form_are_compared_as_text():
+    call = '<|tool_call_start|>[tide(port="Brest")]<|tool_call_end|>'
+    assert judge(call, f"One moment. {call}") == {"exact": False, "toolCall": True}
+    assert not judge(call, call.replace("Brest", "Oslo"))["toolCall"]
 
 
 def test_the_answer_is_the_last_match():
