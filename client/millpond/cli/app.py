@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from millpond.cli import money, operator, remote, results
+from millpond.cli import chat, money, operator, remote, results
 from millpond.cli.flags import (
     DataFlags,
     Gpu,
@@ -31,6 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(remote.commands)
+app.add_typer(chat.commands)
 app.add_typer(results.commands)
 app.add_typer(money.commands)
 app.add_typer(operator.commands)
