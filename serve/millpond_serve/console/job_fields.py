@@ -52,6 +52,7 @@ _LABELS = {one.name: one.label for one in SETTINGS} | {
     "skipBadRows": "Leave out bad rows",
 }
 _FLAG = re.compile(r"(?<![\w-])--([a-z][a-z-]*)( \([a-z]\w*\.\w+\))?")
+_OF_ANY_SETTING = ("settings", "job.recipe")
 _FIELDS_OF_A_SUBMISSION = {
     "source.dataset": "trainingFile",
     "source.evaluation.dataset": "validationFile",
@@ -63,7 +64,7 @@ def in_the_forms_words(message: str) -> str:
     """Checks name the flags of the command line, which the form has as labels."""
 
     def label(flag: re.Match[str]) -> str:
-        known = _LABELS.get(to_camel(flag[1].replace("-", "_")))
+        known = _LABELS.get(_field_of(flag))
         return f"“{known}”" if known else flag[0]
 
     return _FLAG.sub(label, message)
@@ -72,4 +73,10 @@ def in_the_forms_words(message: str) -> str:
 def form_refusal(error: MillpondError) -> Refusal:
     status, message, path = Refusal.of(error)
     field = path and _FIELDS_OF_A_SUBMISSION.get(path, path.rpartition(".")[2])
+    if path in _OF_ANY_SETTING and (flag := _FLAG.search(message)):
+        field = _field_of(flag)
     return Refusal(status, in_the_forms_words(message), field)
+
+
+def _field_of(flag: re.Match[str]) -> str:
+    return to_camel(flag[1].replace("-", "_"))
