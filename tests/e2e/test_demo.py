@@ -33,7 +33,9 @@ def test_the_tuned_model_fills_in_the_form_and_the_base_model_does_not(tmp_path)
     assert re.search(
         r"<- the pick.*Before.*After.*under a cap.*Estimated +Actual", done.stdout, re.S
     )
-    assert len(result["samples"]) == 3
+    assert len(result["samples"]) == 5
+    assert re.search(r"Valid JSON, of 5 +0% .* 100% ", done.stdout)
+    assert list(tmp_path.glob("service/storage/teams/*/jobs/*/tensorboard/*tfevents*"))
     for sample in result["samples"]:
         wanted, written = json.loads(sample["expected"]), json.loads(sample["after"])
         assert (written.keys(), written["order"]) == (wanted.keys(), wanted["order"])
