@@ -1,6 +1,7 @@
 """Checks a generated reply against the expected one, by each metric that applies to that."""
 
 import json
+import math
 import re
 import time
 from collections import Counter
@@ -14,6 +15,8 @@ from millpond_platform.errors import RecipeError
 from millpond_platform.scoring.scores import Metric
 
 SECONDS_TO_MATCH = 1.0  # for all the replies of a round
+_MOST_UNROLLED = 1_000_000  # characters; at worst a second's compiling, and 300 MB
+_LEAST_REPEATS = re.compile(r"\{(?=((?:[0-9\s]|#.*\n)+))")  # (?x) allows spaces and comments
 
 # How templates open a call: <tool_call>, [TOOL_CALLS], <|tool_calls_begin|> and their like.
 _CALL_OPENING = re.compile(
@@ -34,10 +37,10 @@ def judge(expected: str, generated: str) -> dict[Metric, bool]:
 def answers(pattern: str, replies: Sequence[str]) -> list[str | None]:
     """The last match in each: its first group that took part, or else all of it. Raises
     TimeoutError."""
-    compiled, deadline = compile_pattern(pattern), time.process_time() + SECONDS_TO_MATCH
+    compiled, deadline = compile_pattern(pattern), time.thread_time() + SECONDS_TO_MATCH
 
     def answer(reply: str) -> str | None:
-        if (left := deadline - time.process_time()) <= 0:
+        if (left := deadline - time.thread_time()) <= 0:
             raise TimeoutError
         for last in list(compiled.finditer(_said(reply), timeout=left))[-1:]:
             return next((group for group in last.groups() if group is not None), last[0]).strip()
@@ -47,11 +50,22 @@ def answers(pattern: str, replies: Sequence[str]) -> list[str | None]:
 
 
 def compile_pattern(pattern: str) -> "regex.Pattern[str]":
+    if _unrolled_length(pattern) > _MOST_UNROLLED:
+        message = "--answer-regex repeats too much. Use * in place of large or nested counts."
+        raise RecipeError(message).at("settings.answerRegex")
     try:
         return regex.compile(pattern)
     except (regex.error, ValueError, KeyError, OverflowError, RecursionError) as error:
         message = f"--answer-regex is not a regular expression ({error}). Correct it."
         raise RecipeError(message).at("settings.answerRegex") from None
+
+
+def _unrolled_length(pattern: str) -> int:
+    """At most. Compiling has no time limit, and copies what must repeat once for each time."""
+    counts = (re.sub(r"#.*|\s", "", found) for found in _LEAST_REPEATS.findall(pattern))
+    copies = [int(count) + 1 for count in counts if count] + [2] * pattern.count("+")
+    deepest = pattern.count("(") + 1
+    return len(pattern) * math.prod(sorted(copies)[-deepest:])
 
 
 def _said(reply: str) -> str:

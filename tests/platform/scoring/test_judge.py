@@ -71,6 +71,8 @@ def test_the_answer_is_the_last_match():
     replies = ["#### 1, no: #### 18 ", "is 7", "none", "<think>#### 3</think>"]
     assert answers(r"#### (\d+)|is (\d+)", replies) == ["18", "7", None, None]
     assert answers(r"\d+", replies[:1]) == ["18"]
+    uuid = r"(\w{8}-\w{4}-\w{4}-\w{4}-\w{12})|(\d{4})-\d{2}-\d{2}"
+    assert answers(uuid, ["on 2031-04-05"]) == ["2031"]
 
 
 def test_a_pattern_that_backtracks_for_ever_is_stopped():
@@ -82,6 +84,8 @@ def test_a_pattern_that_backtracks_for_ever_is_stopped():
     ("flags", "message"),
     [
         ({"answer_regex": "(", "samples": 1}, "not a regular expression"),
+        ({"answer_regex": "(0{1000}){1000}", "samples": 1}, "repeats too much"),
+        ({"answer_regex": "(?x)0{1 000#\n000}", "samples": 1}, "repeats too much"),
         ({"answer_regex": "0"}, "Ask for some with --samples"),
         ({"answer_regex": "####", "samples": 1}, "finds nothing in the expected replies"),
         ({"publish": "best", "epochs": 1}, "Give --eval-every fewer than its 2 steps"),
