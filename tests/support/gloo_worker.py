@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from millpond_platform.errors import MillpondError
 from millpond_train import worker
-from millpond_train.control import Control
+from millpond_train.control import Control, NoTimeError
 from millpond_train.engine import Engine
 
 # A run named so has no time left once its second worker, alone, has scored one micro-batch.
@@ -28,7 +28,13 @@ def losses(engine, examples, check_time):
         Control._has_time_for = _has_time_for
 
 
-Engine.losses = losses
+def guard(control, *, before_steps, expected=0, _guard=Control.guard, **options):
+    if "no time to validate" in folder and before_steps and expected:
+        raise NoTimeError
+    return _guard(control, before_steps=before_steps, expected=expected, **options)
+
+
+Engine.losses, Control.guard = losses, guard
 dist.init_process_group("gloo", timeout=timedelta(seconds=120))
 outcomes = []
 for folder, attempt in json.loads(sys.argv[1]):

@@ -137,6 +137,9 @@ def runs(tmp_path_factory, tiny_model, sums):
     pong = write_jsonl(root / "pong.jsonl", [{"prompt": "ping", "completion": "[1,2,9,8,7,6,5,4]"}])
     add("best", overfitting | {"publish": "best"}, data=pong)
     add("last", overfitting, data=pong)
+    made["hurried"] = make_run(
+        root / "no time to validate", tiny_model, pong, **overfitting, publish="best"
+    )
     train_all(made.values())
     return made
 
@@ -163,6 +166,7 @@ def resumed(runs, tmp_path_factory):
         rewind(name, name, 4)
     rewind("on one worker", "portable", 1, workers=1, zero=1)
     rewind("best", "best", 39)
+    rewind("hurried", "hurried", 40)
     rewind("at the end", "fp32, 1 x zero 2", 6)
     rewind("no checkpoint", "fp32, 1 x zero 2", 0)
     newest = max((rewind("cut short", "fp32, 1 x zero 2", 5) / "checkpoints").iterdir())
@@ -272,6 +276,24 @@ def test_the_best_checkpoint_is_kept_and_can_be_published(runs, resumed):
     assert [one.after for one in best.samples] != [one.after for one in last.samples]
     again = resumed["best"].result()
     assert (again.adapter_sha256, again.samples) == (best.adapter_sha256, best.samples)
+
+
+def test_a_cap_cannot_make_a_run_pass_over_what_may_be_its_best_step(runs, resumed):
+    published = runs["hurried"].history().published
+    assert (published.step, published.out_of_time) == (2, True)
+    again, unbroken = resumed["hurried"].result(), runs["best"].result()
+    assert again.held_out_losses == unbroken.held_out_losses
+    assert again.adapter_sha256 == unbroken.adapter_sha256
+
+
+@pytest.mark.parametrize("lost", ["last", "best"])
+def test_a_finished_run_that_has_lost_a_checkpoint_stays_as_it_is(lost, runs, millpond, tmp_path):
+    path, result = shutil.copytree(str(runs["last"]), tmp_path / "run"), runs["last"].result()
+    name = result.best_checkpoint if lost == "best" else "step-0000040-attempt-001"
+    shutil.rmtree(path / "checkpoints" / name)
+    status, _, said = millpond("resume", path, "--publish", "best")
+    assert (status, f"its {lost} checkpoint" in said) == (2, True)
+    assert RunFolder(str(path)).result() == result
 
 
 def test_replies_are_scored_before_and_after(runs):

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 from millpond_platform.contracts.recipe import SftRecipe
 from millpond_platform.data.request import DataRequest
 from millpond_platform.data.tokens import Tokens
-from millpond_platform.errors import OutOfMemoryError, StorageError
+from millpond_platform.errors import FolderError, OutOfMemoryError, StorageError
 from millpond_platform.observer import Observer
 from millpond_platform.pricing.offerings import Offering
 from millpond_platform.runs.architecture import read_shape
@@ -120,6 +120,8 @@ def resume(
             wishes = run.settings.model_copy(update={"publish": publish})
             if publish == "best":
                 require_validations(run.plan, wishes)
+            if result and has_finished:
+                _require_checkpoints(folder, run, result, publish)
             only = has_finished or run.evaluation_only  # one that was stopped early stays so
             run = run.model_copy(update={"settings": wishes, "evaluation_only": only})
         elif result and has_finished:
@@ -148,6 +150,18 @@ def resume(
             )
             run = run.model_copy(update={"cap": audience.foresee(sizing, is_resumed=True)})
             return _attempt(folder, run, cluster, settings, audience)
+
+
+def _require_checkpoints(folder: RunFolder, run: Run, result: Result, publish: str) -> None:
+    """Or the attempt would undo a finished run, or publish another step than was asked for."""
+    checkpoints = folder.checkpoints(run.plan)
+    needed = {"last": result.steps} | ({"best": result.best_step} if publish == "best" else {})
+    for name, step in needed.items():
+        if not step or not checkpoints.of_step(step):
+            raise FolderError(
+                f"{folder} does not hold its {name} checkpoint whole, so its adapter stays as it "
+                f"is. Restore that checkpoint, or train anew with --publish {publish}."
+            )
 
 
 def _attempt(

@@ -75,7 +75,7 @@ class Attempt:
         agreed = self._agree_without_a_step(step)
         last = step if self._run.evaluation_only else schedule.steps
         if step < last and step not in self._history.evaluations:
-            self._validate(step, agreed)  # the attempt before may have been stopped short of it
+            agreed = self._validate(step, agreed)  # the attempt before may have ended short of it
         while step < last and agreed.verdict is Verdict.GO_ON:
             step += 1
             began = time.perf_counter()
@@ -100,7 +100,7 @@ class Attempt:
                     ended_at=time.time(),
                 )
             )
-            self._validate(step, agreed)
+            agreed = self._validate(step, agreed)
             if agreed.checkpoint_is_due:
                 self._save(step)
         self._save(step)
@@ -171,11 +171,15 @@ class Attempt:
             self._note(f"The best checkpoint, of step {best.step:,}, is lost; the last is used.")
         return checkpoint
 
-    def _validate(self, step: int, agreed: Agreement) -> None:
-        if step in self._validations and agreed.verdict is Verdict.GO_ON:
-            self._evaluate(step, before_steps=True)
-            if self._best_step() == step:
-                self._save(step)
+    def _validate(self, step: int, agreed: Agreement) -> Agreement:
+        if step not in self._validations or agreed.verdict is not Verdict.GO_ON:
+            return agreed
+        if not self._evaluate(step, before_steps=True) and self._run.settings.publish == "best":
+            # Past this step, no later attempt could tell whether it was the best.
+            return agreed._replace(verdict=Verdict.OUT_OF_TIME)
+        if self._best_step() == step:
+            self._save(step)
+        return agreed
 
     def _best_step(self) -> int | None:
         best = self._history.best(self._validations)
