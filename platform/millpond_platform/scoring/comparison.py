@@ -88,8 +88,8 @@ def _require_alike(by: RankedBy, by_rows: list[str], by_questions: list[str]) ->
     """Each list has a run for each way in which they were scored."""
     if not by_rows:
         flags = "--samples and --answer-regex" if by == "answer" else "--samples"
-        fix = "published an adapter" if by == "loss" else f"have such replies, from {flags}"
-        raise InputError(f"None of these runs has been scored by {by}. Name runs that {fix}.")
+        needed = "heldOutRows in their result.json" if by == "loss" else f"replies from {flags}"
+        raise InputError(f"None of these runs can be ranked by {by}. Name some with {needed}.")
     if by_rows[1:]:
         raise InputError(
             f"{by_rows[0]} and {by_rows[1]} were scored on different held-out tokens, so their "
