@@ -265,7 +265,7 @@ class Client:
         """A new job, which goes on from a checkpoint of one that has ended: by default its last.
         `checkpoint` is an id, or "best"."""
         if checkpoint == "best" and not (checkpoint := self.result(job_id).best_checkpoint):
-            message = f"{job_id} took no validation loss as it ran, so none is best. Leave it out."
+            message = f"{job_id} has kept no best checkpoint. Leave it out, to take the last."
             raise ConflictError("no_checkpoint", message)
         asked = {
             "idempotencyKey": idempotency_key or str(uuid.uuid4()),

@@ -54,11 +54,18 @@ def copy_adapter(source: Storage, folder: Path) -> Shipment:
     record = read(RECORD_FILE, Record) if (folder / RECORD_FILE).exists() else None
     if record and sha256((folder / WEIGHTS_FILE).read_bytes()) != record.adapter_sha256:
         raise damaged(WEIGHTS_FILE)
-    for name in (CONFIG_FILE, "generation_config.json", "tokenizer_config.json"):
+    due: dict[str, dict[str, object]] = {
+        CONFIG_FILE: {"r": plan.published.rank, "lora_alpha": plan.published.alpha},
+        "generation_config.json": {"eos_token_id": list(plan.stop_token_ids)},
+        "tokenizer_config.json": {},
+    }
+    for name, values in due.items():
         try:
-            json.loads((folder / name).read_text(encoding="utf-8"))  # as its readers will
+            found = json.loads((folder / name).read_text(encoding="utf-8"))  # as its readers will
         except (FileNotFoundError, ValueError):
             raise damaged(name) from None
+        if not isinstance(found, dict) or any(found.get(key) != values[key] for key in values):
+            raise damaged(name)
     template = folder / TEMPLATE_FILE
     if sha256(template.read_bytes() if template.exists() else b"") != (
         plan.base_model.chat_template_hash

@@ -114,3 +114,12 @@ def test_a_damaged_adapter_is_not_shipped(name, runs, export, tmp_path):
     status, said = export(copy)
     assert (status, name in said["error"]["message"]) == (2, True)
     assert [path.name for path in tmp_path.iterdir()] == ["copy"]
+
+
+def test_an_adapter_whose_scaling_was_changed_is_not_shipped_with_its_scores(
+    runs, export, tmp_path
+):
+    config = shutil.copytree(f"{runs['head']}/adapter", tmp_path / "copy") / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 1}))
+    status, said = export(config.parent)
+    assert (status, config.name in said["error"]["message"]) == (2, True)
