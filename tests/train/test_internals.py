@@ -4,11 +4,14 @@ import subprocess
 import sys
 
 OVERRIDES = """
-from ray.train.torch import TorchTrainer
-from millpond_train import ray_internals as ours
+import sys
+from millpond_train import driver, ray_internals as ours
+
+# The driver and Train's controller start one after the other, and both import this much.
+assert not {"torch", "transformers"} & sys.modules.keys()
 
 for child, parent in [
-    (ours.AbortableTrainer, TorchTrainer),
+    (ours.AbortableTrainer, ours.DataParallelTrainer),
     (ours._PlacementGroupOnly, ours.FixedScalingPolicy),
 ]:
     private = [name for name, value in vars(child).items() if callable(value) and name[0] == "_"]
@@ -20,6 +23,10 @@ from ray.train.v2._internal.execution.controller import TrainController
 assert hasattr(TrainController, "abort")
 assert ours.usable_cores() >= 1 and ours.usable_memory_bytes() > 1 << 28
 
+from ray.train.torch.config import (
+    _set_torch_distributed_env_vars, _setup_torch_process_group, _shutdown_torch
+)
+
 from millpond_train import autoscaler_internals
 
 assert hasattr(autoscaler_internals.fake.FakeMultiNodeProvider, "_next_hex_node_id")
@@ -27,11 +34,14 @@ assert all(autoscaler_internals.local_head_environment().values())
 
 import deepspeed
 from deepspeed.comm.torch import build_shm_op
-from millpond_train.deepspeed_internals import forbid_compiled_ops
+from millpond_train.deepspeed_internals import forbid_compiled_ops, leave_muon_uncompiled
 
 deepspeed.ops._probe_compatible_ops = None
 forbid_compiled_ops()
 assert build_shm_op() is None
+
+leave_muon_uncompiled()
+assert "torch._inductor.lowering" not in sys.modules
 """
 
 

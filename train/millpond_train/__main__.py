@@ -1,5 +1,6 @@
 """The Ray job that the service submits: `python -m millpond_train FOLDER ATTEMPT`."""
 
+import gc
 import sys
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ _BEATS_A_HANG = 6
 
 
 def main(location: str, attempt: int) -> int:
+    gc.disable()  # collecting garbage in the middle of Ray's imports only slows them down
     folder, settings = RunFolder(location), read_settings()
     run = folder.run(attempt)
     if run.cap:
@@ -26,6 +28,8 @@ def main(location: str, attempt: int) -> int:
     with _beating(folder, attempt, settings.hang_seconds / _BEATS_A_HANG), joined(settings):
         from millpond_train.driver import run_attempt  # only now may Ray Train be imported
 
+        gc.freeze()
+        gc.enable()
         error = run_attempt(folder, attempt, run, SharedRay(), settings, lambda _: None)
     if folder.is_superseded(attempt):
         return 1

@@ -1,6 +1,6 @@
 """The private names of Ray's autoscaler that Millpond uses. A test fails when one of them moves.
 
-They are apart from `ray_internals`, which imports Ray Train and torch.
+They are apart from `ray_internals`, which imports Ray Train.
 """
 
 import copy

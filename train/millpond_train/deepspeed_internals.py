@@ -1,5 +1,9 @@
 """Every private DeepSpeed name that Millpond uses. A test fails when one of them moves."""
 
+import os
+from importlib import import_module
+from unittest.mock import patch
+
 import deepspeed
 from torch import nn
 
@@ -7,6 +11,12 @@ from torch import nn
 def forbid_compiled_ops() -> None:
     """Otherwise DeepSpeed looks for a compiler at start-up, and builds an op that goes unused."""
     deepspeed.ops.__compatible_ops__ = {}
+
+
+def leave_muon_uncompiled() -> None:
+    """DeepSpeed imports this optimiser to check ours against it, and with it torch's compiler."""
+    with patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+        import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
 def held_bytes(parameter: nn.Parameter) -> int:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from huggingface_hub import get_token
-from ray.train.torch import TorchConfig
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.exceptions import WorkerGroupError
 
@@ -29,6 +28,7 @@ from millpond_platform.settings import Settings
 from millpond_train import worker
 from millpond_train.cluster import PrivateRay, SharedRay, workers_unavailable
 from millpond_train.process import Signals, output_to_log
+from millpond_train.process_group import ProcessGroup
 from millpond_train.ray_internals import AbortableTrainer
 from millpond_train.silence import Silence
 
@@ -81,10 +81,10 @@ def _trainer(
 ) -> AbortableTrainer:
     storage, on_gpu = folder.storage, run.placement.resource == "GPU"
     return AbortableTrainer(
-        # In the function and not in its config or variables, which the dashboard shows.
-        _with_hub_token(get_token()),
+        # The token goes in the function: the dashboard shows its config and its variables.
+        _train_function(get_token(), run),
         train_loop_config={"folder": storage.location, "attempt": attempt},
-        torch_config=TorchConfig(backend="nccl" if run.execution.device == "cuda" else "gloo"),
+        backend_config=ProcessGroup("nccl" if run.execution.device == "cuda" else "gloo"),
         scaling_config=ScalingConfig(
             num_workers=run.execution.workers,
             use_gpu=on_gpu,
@@ -102,15 +102,18 @@ def _trainer(
     )
 
 
-def _with_hub_token(token: str | None) -> Callable[[dict[str, Any]], None]:
-    train = worker.train
+def _train_function(token: str | None, run: Run) -> Callable[[dict[str, Any]], None]:
+    train, hidden = worker.train, worker.hidden
+    # PEFT imports it wherever it is installed, and on some CPUs it then asks the hub for a kernel.
+    unused = [] if run.plan.quantize else ["bitsandbytes"]
 
-    def with_token(config: dict[str, Any]) -> None:
+    def on_a_worker(config: dict[str, Any]) -> None:
         if token:
             os.environ["HF_TOKEN"] = token
-        train(config)
+        with hidden(*unused):
+            train(config)
 
-    return with_token
+    return on_a_worker
 
 
 def _tuning(run: Run) -> dict[str, str]:

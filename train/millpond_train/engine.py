@@ -52,6 +52,7 @@ class Engine:
         self._seed = plan.optimizer.seed
         self.rank = dist.get_rank()
         deepspeed_internals.forbid_compiled_ops()
+        deepspeed_internals.leave_muon_uncompiled()
         deepspeed.init_distributed(dist.get_backend())
         self.model = _load_model(model_folder, plan, execution)
         prepare(self.model)

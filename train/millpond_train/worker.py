@@ -1,12 +1,12 @@
-"""What Ray Train runs on each worker. The controller imports this too, so it stays light."""
+"""What Ray Train runs on each worker. The driver imports this too, so it stays light."""
 
 import gc
 import os
+import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
-
-import torch
-import torch.distributed as dist
 
 from millpond_platform.errors import OutOfMemoryError, StorageError
 
@@ -15,6 +15,9 @@ def train(config: dict[str, Any]) -> None:
     placed_at = time.monotonic()
     # Collecting garbage in the middle of these imports only slows them down.
     gc.disable()
+    import torch
+    import torch.distributed as dist
+
     from millpond_platform.runs.events import EventWriter, Placed
     from millpond_platform.runs.folder import RunFolder
 
@@ -23,7 +26,8 @@ def train(config: dict[str, Any]) -> None:
     writer = EventWriter(folder.storage, config["attempt"], silent=dist.get_rank() != 0)
     writer.emit(Placed())
     os.environ["DS_ACCELERATOR"] = execution.device
-    from millpond_train.loop import Attempt
+    with hidden("mlflow"):  # DeepSpeed's autotuner would import it
+        from millpond_train.loop import Attempt
 
     gc.freeze()
     gc.enable()
@@ -36,3 +40,15 @@ def train(config: dict[str, Any]) -> None:
         raise OutOfMemoryError.of(execution.token_budget) from None
     except OSError as error:
         raise StorageError.of(error, folder) from None
+
+
+@contextmanager
+def hidden(*packages: str) -> Iterator[None]:
+    """As if not installed, for libraries that spend seconds importing whatever they find."""
+    names = [name for name in packages if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(names))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in names:
+            del sys.modules[name]
