@@ -22,6 +22,7 @@ from millpond_platform.data.request import DataRequest
 from millpond_platform.observer import Observer
 from millpond_platform.runs.execution import choose_execution
 from millpond_platform.runs.fast_paths import FastPath
+from millpond_platform.runs.model import find_pinned
 from millpond_platform.runs.packing import Example
 from millpond_platform.runs.prepare import check, make_plan
 from millpond_platform.runs.request import build_recipe
@@ -68,7 +69,8 @@ class Bench:
             print,
         )
         self.examples = prepared.train.examples_of(self.plan.schedule.rows_of(1))
-        self.engine = Engine(checked.model.folder, self.plan, self.execution)
+        self.folder = find_pinned(self.plan.base_model)[0].folder
+        self.engine = Engine(self.folder, self.plan, self.execution)
         self.step()
 
     def step(self, off: Sequence[FastPath] = (), budget: int | None = None) -> tuple[float, float]:
@@ -111,7 +113,7 @@ class Bench:
     def deepspeed_seconds(self) -> float:
         """Its work depends on the passes and not on their tokens, so it shows best with few."""
         lora, execution = self.plan.adapter, self.execution
-        base, _ = load_base(self.checked.model.folder, self.engine.model.base.dtype)
+        base, _ = load_base(self.folder, self.engine.model.base.dtype)
         targets = lora.target_modules
         adapted = add_adapter(
             base, rank=lora.rank, alpha=lora.alpha, dropout=0, targets=targets, seed=0

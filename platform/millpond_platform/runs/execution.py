@@ -22,7 +22,7 @@ Device = Literal["cpu", "cuda"]
 Precision = Literal["bf16", "fp32"]
 
 # Raise it with any change to the cutting or the arithmetic of a step that changes its bytes.
-STEP_VERSION = 2
+STEP_VERSION = 3
 _USABLE_MEMORY = 0.92
 
 

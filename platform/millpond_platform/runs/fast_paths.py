@@ -26,7 +26,9 @@ _BUILDS_ON = {
 
 # Rows of logits held at a time. With fewer, reading the head's weights becomes the bottleneck.
 LOGIT_CHUNK_ROWS = {"cpu": 384, "cuda": 1024}
-# Up to this many keys, attention weights in fp32 are kept for the backward pass, not made again.
+# Of those, the rows that are in fp32 at a time: on a CPU, few enough to stay in its cache.
+SOFTMAX_ROWS = {"cpu": 32, "cuda": 1024}
+# Up to this many keys, attention weights are kept for the backward pass, not made again.
 KEPT_ATTENTION_KEYS = 640
 
 

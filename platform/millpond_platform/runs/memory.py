@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS, FastPath
+from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS, SOFTMAX_ROWS, FastPath
 from millpond_platform.runs.shape import ModelShape
 
 GIB = 1 << 30
@@ -66,8 +66,8 @@ class MemoryModel:
     def _activations(self, checkpointing: bool, largest: Largest) -> float:
         layers, hidden = self.shape.layers, self.shape.head.inputs
         kept = largest.tokens * self._bytes_a_token()
-        if self.value_bytes == 4:
-            kept += largest.kept_scores * self.shape.attention_heads * layers * 4
+        if self.device == "cpu" or self.value_bytes == 4:  # or a flash kernel attends
+            kept += largest.kept_scores * self.shape.attention_heads * layers * self.value_bytes
         a_layer = kept / layers
         if checkpointing:
             kept = largest.tokens * layers * hidden * self.value_bytes + a_layer
@@ -97,5 +97,6 @@ class MemoryModel:
     def _logits(self, tokens: int) -> float:
         vocabulary = self.shape.head.outputs
         if FastPath.CHUNKED_LOSS in self.fast_paths:
-            return LOGIT_CHUNK_ROWS[self.device] * vocabulary * (self.value_bytes + 4)
+            chunk = LOGIT_CHUNK_ROWS[self.device] * self.value_bytes
+            return (chunk + SOFTMAX_ROWS[self.device] * 4) * vocabulary
         return tokens * vocabulary * (2 * self.value_bytes + 12) * _FRAGMENTATION[self.device]

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from millpond_platform.runs.architecture import read_shape
-from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS, FastPath, usable
+from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS, SOFTMAX_ROWS, FastPath, usable
 from millpond_platform.runs.packing import Example, Segment, pack
-from millpond_train.step import attention, path_attention
+from millpond_train.step import attention, path_attention, query_blocks
 from millpond_train.step.batch import forest_of, to_device
 from millpond_train.step.lora import add_adapter
 from millpond_train.step.model import StepModel
@@ -38,9 +38,10 @@ def test_the_forest_gives_the_plain_loss_and_gradients(
     architecture, load, device, tmp_path, monkeypatch
 ):
     # Small enough that these short examples span several blocks and chunks.
-    monkeypatch.setitem(path_attention.BLOCK_QUERIES, device.type, 4)
+    monkeypatch.setitem(query_blocks.BLOCK_QUERIES, device.type, 4)
     monkeypatch.setattr(path_attention, "KEPT_ATTENTION_KEYS", 8)
     monkeypatch.setitem(LOGIT_CHUNK_ROWS, device.type, 9)
+    monkeypatch.setitem(SOFTMAX_ROWS, device.type, 4)
     adapted, examples = load(architecture), forking_examples()
     expected, under_a_stem = plain(adapted, examples), plain(adapted, examples_under_one_prefix())
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from millpond_train.step.batch import Branch, Forest
-from millpond_train.step.path_attention import PathAttention, Scoring, Window
+from millpond_train.step.path_attention import Scoring, Window, attend_by_products
 
 FOREST_ATTENTION = "millpond_forest"
 
@@ -56,10 +56,7 @@ def attend(
             return output, None
         if has_flash_kernel(query):
             return _attend_by_kernel(query, key, value, branches, scale), None
-    scoring = Scoring(scale, softcap, window)
-    # Not by indexing, whose backward pass fills a tensor with zeros and then copies into it.
-    heads = (tensor.squeeze(0) for tensor in (query, key, value))
-    return PathAttention.apply(*heads, branches, scoring).unsqueeze(0), None
+    return attend_by_products(query, key, value, forest, Scoring(scale, softcap, window)), None
 
 
 def has_flash_kernel(query: Tensor) -> bool:

@@ -1,8 +1,8 @@
 """A micro-batch as tensors on the device. Every index is worked out here, on the host."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,6 +11,9 @@ from torch import Tensor
 
 from millpond_platform.runs.packing import MicroBatch, Segment
 from millpond_train.step.stem import Stem
+
+if TYPE_CHECKING:
+    from millpond_train.step.query_blocks import QueryBlocks
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Forest:
     borrows_from: Stem | None = None
     # Takes the queries, keys, values and scale, where one kernel can do the whole forest.
     kernel: Callable[[Tensor, Tensor, Tensor, float], Tensor | None] | None = None
+    query_blocks: dict[object, "QueryBlocks"] = field(default_factory=dict)  # by kind of layer
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from millpond_platform.runs.packing import Example, Indices, pack
 from millpond_train.step.batch import Forest, send, to_device
-from millpond_train.step.path_attention import PathAttention, Scoring
+from millpond_train.step.path_attention import Scoring, attend_by_products
 from millpond_train.step.self_check import noise, require_close
 
 _BLOCK = 128
@@ -166,8 +166,8 @@ def _check(query: Tensor, key: Tensor, value: Tensor, scale: float) -> None:
             for seed, (like, length) in enumerate(zip((query, key, value), lengths, strict=True))
         ]
         found = ForestKernel(forest).unchecked(inputs[0], inputs[1], inputs[2], scale)
-        exact = (one[0].float() for one in inputs)
-        expected = PathAttention.apply(*exact, forest.branches, Scoring(scale, None, None))[None]
+        queries, keys, values = (one.float() for one in inputs)
+        expected = attend_by_products(queries, keys, values, forest, Scoring(scale, None, None))
         grad = noise(found.shape, found, len(inputs))
         require_close(
             name,

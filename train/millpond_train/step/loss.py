@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS
+from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS, SOFTMAX_ROWS
 from millpond_train.step.batch import Targets
 
 
@@ -69,30 +69,30 @@ class _ChunkedLoss(torch.autograd.Function):
         losses = hidden.new_empty(len(targets.ids), dtype=torch.float32)
         # Always the same size: buffers this large, if they varied, would leave holes in the heap.
         buffer = hidden.new_empty(LOGIT_CHUNK_ROWS[hidden.device.type], len(weight))
-        wide = (
-            buffer
-            if buffer.dtype == torch.float32
-            else torch.empty_like(buffer, dtype=torch.float32)
-        )
         for start in range(0, len(hidden), size):
             end = min(start + size, len(hidden))
-            pairs = slice(targets.starts[start], targets.starts[end])
-            wanted = (targets.rows[pairs] - start, targets.ids[pairs])
-
             product = torch.mm(hidden[start:end], weight.T, out=buffer[: end - start])
-            logits = product if wide is buffer else wide[: end - start].copy_(product)
-            if bias is not None:
-                logits += bias
-            cap_slope = _apply_rule(logits, rule)
-            log_chances = torch.log_softmax(logits, 1, out=logits)
-            losses[pairs] = -log_chances[wanted]
+            first = start
+            for rows in product.split(SOFTMAX_ROWS[hidden.device.type]):
+                pairs = slice(targets.starts[first], targets.starts[first + len(rows)])
+                wanted = (targets.rows[pairs] - first, targets.ids[pairs])
+                first += len(rows)
 
+                logits = rows.float()
+                if bias is not None:
+                    logits += bias
+                cap_slope = _apply_rule(logits, rule)
+                log_chances = torch.log_softmax(logits, 1, out=logits)
+                losses[pairs] = -log_chances[wanted]
+
+                if ctx.needs_input_grad[0]:
+                    grad = log_chances.exp_()  # for the mean of each place's targets
+                    grad[wanted] -= targets.shares[pairs]
+                    if cap_slope is not None:
+                        grad *= cap_slope
+                    rows.copy_(grad)
             if ctx.needs_input_grad[0]:
-                grad = log_chances.exp_()  # for the mean of each place's targets
-                grad[wanted] -= targets.shares[pairs]
-                if cap_slope is not None:
-                    grad *= cap_slope
-                torch.mm(product.copy_(grad), weight, out=hidden_grad[start:end])
+                torch.mm(product, weight, out=hidden_grad[start:end])
         ctx.save_for_backward(hidden_grad, targets.counts)
         ctx.scale = rule.scale
         ctx.mark_non_differentiable(losses)

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 
 from millpond_platform.runs.fast_paths import KEPT_ATTENTION_KEYS
-from millpond_train.step.batch import Branch
-
-# Queries scored at a time: small enough for a CPU's cache, large enough to keep a GPU busy.
-BLOCK_QUERIES = {"cpu": 96, "cuda": 1024}
+from millpond_train.step.batch import Branch, Forest
+from millpond_train.step.query_blocks import BLOCK_QUERIES, Block, QueryBlocks, query_blocks
 
 
 @dataclass(frozen=True)
@@ -34,67 +32,74 @@ class Scoring:
     window: Window | None
 
 
-class PathAttention(torch.autograd.Function):
-    """Scores all but the shortest blocks again for the backward pass, so memory stays linear.
+def attend_by_products(
+    query: Tensor, key: Tensor, value: Tensor, forest: Forest, scoring: Scoring
+) -> Tensor:
+    """From (1, heads, tokens, width) to (1, tokens, heads, width), as transformers has it."""
+    window = scoring.window.size if scoring.window else None
+    blocks = query_blocks(forest, query.shape[1], key.shape[1], window)
+    # Not by indexing, whose backward pass fills a tensor with zeros and then copies into it.
+    heads = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    output: Tensor = PathAttention.apply(*heads, blocks, scoring)
+    return output.unsqueeze(0)
 
-    Queries are held as (key heads, tokens, group, width), so that the heads which share a key
-    head make one matrix.
+
+class PathAttention(torch.autograd.Function):
+    """Takes (tokens, heads, width). Long blocks are scored again, so that memory stays linear.
+
+    Every operand of a product is dense: oneDNN would copy any other, and slowly if transposed.
     """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        branches: tuple[Branch, ...],
-        scoring: Scoring,
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: QueryBlocks, scoring: Scoring
     ) -> Tensor:
-        query = query.unflatten(0, (len(key), -1)).transpose(1, 2).contiguous()
-        heads, length, group, _ = query.shape
-        output = query.new_empty(length, heads, group, value.shape[-1])
+        query = blocks.gather(query)
+        output = query.new_empty(len(query), value.shape[-1])
         kept: list[Tensor | None] = []
-        for branch, keys, values in _paths(key, value, branches):
-            for rows, seen in _blocks(branch, scoring.window):
-                weights, cap_slope = _weights(query[:, rows], keys[:, seen], seen, scoring)
-                rounded = weights.to(value.dtype)
-                is_small = weights.shape[-1] <= KEPT_ATTENTION_KEYS and rounded is weights
-                kept.append(weights if is_small and cap_slope is None else None)
-                mixed = torch.bmm(rounded, values[:, seen])
-                output[rows] = mixed.unflatten(1, (-1, group)).transpose(0, 1)
+        for (block, keys, values), queries, mixed in zip(
+            _seen(blocks, key.float(), value),
+            blocks.split(query.float()),
+            blocks.split(output),
+            strict=True,
+        ):
+            weights, cap_slope = _weights(queries, keys, block, scoring)
+            weights = weights.to(value.dtype)
+            is_small = weights.shape[-1] <= KEPT_ATTENTION_KEYS
+            kept.append(weights if is_small and cap_slope is None else None)
+            torch.bmm(weights, values.contiguous(), out=mixed)
         ctx.save_for_backward(query, key, value, *kept)
-        ctx.branches, ctx.scoring = branches, scoring
-        return output.flatten(1, 2)
+        ctx.blocks, ctx.scoring = blocks, scoring
+        return blocks.scatter(output)
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         query, key, value, *kept = ctx.saved_tensors
+        blocks: QueryBlocks = ctx.blocks
         scoring: Scoring = ctx.scoring
-        heads, length, group, width = query.shape
-        output_grad = output_grad.unflatten(1, (heads, group)).transpose(0, 1).contiguous()
-        query_grad = query.new_empty(length, heads, group, width)
-        key_grad, value_grad = _PathSums(key, ctx.branches), _PathSums(value, ctx.branches)
-        for branch, keys, values in _paths(key, value, ctx.branches):
-            key_grad.turn_to(branch)
-            value_grad.turn_to(branch)
-            for rows, seen in _blocks(branch, scoring.window):
-                weights, cap_slope = kept.pop(0), None
-                if weights is None:
-                    weights, cap_slope = _weights(query[:, rows], keys[:, seen], seen, scoring)
-                grad = output_grad[:, rows].flatten(1, 2)
-                value_grad.add(seen, weights.to(grad.dtype), grad)
-                weights_grad = torch.bmm(grad, values[:, seen].mT).float()
-                scores_grad = torch.ops.aten._softmax_backward_data.out(
-                    weights_grad, weights, -1, torch.float32, grad_input=weights_grad
-                )
-                if cap_slope is not None:
-                    scores_grad *= cap_slope
-                scores_grad = scores_grad.to(grad.dtype)
-                block_grad = torch.bmm(scores_grad, keys[:, seen]).unflatten(1, (-1, group))
-                torch.mul(block_grad.transpose(0, 1), scoring.scale, out=query_grad[rows])
-                key_grad.add(seen, scores_grad, query[:, rows].flatten(1, 2))
+        query_grad = torch.empty_like(query)
+        key_grad, value_grad = _PathSums(key, blocks), _PathSums(value, blocks)
+        for (block, keys, values), queries, grad, block_grad, weights in zip(
+            _seen(blocks, key, value, key_grad, value_grad),
+            *map(blocks.split, (query, blocks.gather(output_grad), query_grad)),
+            kept,
+            strict=True,
+        ):
+            cap_slope = None
+            if weights is None:
+                weights, cap_slope = _weights(queries.float(), keys.float(), block, scoring)
+                weights = weights.to(grad.dtype)
+            value_grad.add(block.seen, weights, grad)
+            scores_grad = torch.bmm(grad, values.contiguous().mT)
+            torch.ops.aten._softmax_backward_data.out(
+                scores_grad, weights, -1, weights.dtype, grad_input=scores_grad
+            )
+            if cap_slope is not None:
+                scores_grad *= cap_slope
+            torch.bmm(scores_grad, keys.contiguous(), out=block_grad)
+            key_grad.add(block.seen, scores_grad, queries)
         return (
-            query_grad.flatten(1, 2).transpose(0, 1),
+            blocks.scatter(query_grad.mul_(scoring.scale)),
             key_grad.total().mul_(scoring.scale).to(key.dtype),
             value_grad.total().to(value.dtype),
             None,
@@ -102,74 +107,66 @@ class PathAttention(torch.autograd.Function):
         )
 
 
-def _paths(
-    key: Tensor, value: Tensor, branches: tuple[Branch, ...]
-) -> Iterator[tuple[Branch, Tensor, Tensor]]:
-    """Keys and values by depth. A branch starts on the last one's path, so only its own change."""
-    deepest = max(len(branch.path) for branch in branches)
-    borrowed = branches[0].depth
-    keys, values = (one.new_empty(len(one), deepest, one.shape[-1]) for one in (key, value))
-    keys[:, :borrowed], values[:, :borrowed] = key[:, :borrowed], value[:, :borrowed]
-    for branch in branches:
-        own = slice(borrowed + branch.start, borrowed + branch.end)
-        depths = slice(branch.depth, len(branch.path))
-        keys[:, depths], values[:, depths] = key[:, own], value[:, own]
-        yield branch, keys, values
-
-
 class _PathSums:
     """Gradients of keys or values, summed by depth and handed over as the path leaves them."""
 
-    def __init__(self, like: Tensor, branches: tuple[Branch, ...]) -> None:
-        heads, length, width = like.shape
-        deepest = max(len(branch.path) for branch in branches)
-        self._total = like.new_empty(length, heads, width, dtype=torch.float32)
-        # Depth last: MKL is twice as fast with the weights on the right and not transposed.
-        self._sums = like.new_zeros(heads, width, deepest, dtype=torch.float32)
-        self._path = branches[0].path[:0]
+    def __init__(self, like: Tensor, blocks: QueryBlocks) -> None:
+        _, heads, width = like.shape
+        deepest = max(len(branch.path) for branch in blocks.branches)
+        self._total = torch.empty_like(like, dtype=torch.float32)
+        self._sums = like.new_zeros(heads, deepest, width, dtype=torch.float32)
+        self._path = blocks.branches[0].path[:0]
 
     def turn_to(self, branch: Branch) -> None:
         self._leave(branch.depth)
         self._path = branch.path
 
     def add(self, depths: slice, weights: Tensor, rows: Tensor) -> None:
-        self._sums[:, :, depths].add_(torch.bmm(rows.mT, weights))
+        self._sums[:, depths].add_(torch.bmm(weights.mT, rows))
 
     def total(self) -> Tensor:
         self._leave(0)
-        return self._total.transpose(0, 1)
+        return self._total
 
     def _leave(self, depth: int) -> None:
         if depth < len(self._path):
-            done = self._sums[:, :, depth : len(self._path)]
-            self._total.index_copy_(0, self._path[depth:], done.permute(2, 0, 1))
+            done = self._sums[:, depth : len(self._path)]
+            self._total.index_copy_(0, self._path[depth:], done.transpose(0, 1))
             done.zero_()
 
 
-def _blocks(branch: Branch, window: Window | None) -> Iterator[tuple[slice, slice]]:
-    """Each block's queries, as places in the forest, and the depths that they can see."""
-    length = branch.end - branch.start
-    size = -(-length // -(-length // BLOCK_QUERIES[branch.path.device.type]))
-    to_depth = branch.depth - branch.start
-    for start in range(branch.start, branch.end, size):
-        end = min(start + size, branch.end)
-        oldest = max(0, start + to_depth - window.size + 1) if window else 0
-        yield slice(start, end), slice(oldest, end + to_depth)
+def _seen(
+    blocks: QueryBlocks, key: Tensor, value: Tensor, *sums: _PathSums
+) -> Iterator[tuple[Block, Tensor, Tensor]]:
+    """Each block, with the keys and values that it sees, as (heads, depths, width)."""
+    borrowed = blocks.branches[0].depth
+    keys, values = key, value = key.transpose(0, 1), value.transpose(0, 1)
+    for branch, its_blocks in zip(blocks.branches, blocks.of_branch, strict=True):
+        # A branch starts on the last one's path.
+        depth, own = branch.depth, slice(borrowed + branch.start, borrowed + branch.end)
+        keys = torch.cat([keys[:, :depth], key[:, own]], 1)
+        values = torch.cat([values[:, :depth], value[:, own]], 1)
+        for one in sums:
+            one.turn_to(branch)
+        for block in its_blocks:
+            yield block, keys[:, block.seen], values[:, block.seen]
 
 
 def _weights(
-    queries: Tensor, keys: Tensor, seen: slice, scoring: Scoring
+    queries: Tensor, keys: Tensor, block: Block, scoring: Scoring
 ) -> tuple[Tensor, Tensor | None]:
-    """One block's attention weights, and the slope of the soft cap where there is one."""
-    heads, count, group, _ = queries.shape
-    # In fp32, as the kernels do: some models' scores run into the hundreds.
-    scores = queries.new_empty(heads, count * group, keys.shape[1], dtype=torch.float32)
-    scores.baddbmm_(queries.flatten(1, 2).float(), keys.float().mT, beta=0, alpha=scoring.scale)
+    """One block's attention weights, and the slope of the soft cap where there is one.
+
+    In fp32, as the kernels do: some models' scores run into the hundreds.
+    """
+    count, seen = block
+    scores = queries.new_empty(*queries.shape[:2], keys.shape[1])
+    scores.baddbmm_(queries, keys.mT, beta=0, alpha=scoring.scale)
     cap_slope = None
     if scoring.softcap is not None:
         cap_slope = 1 - scores.div_(scoring.softcap).tanh_().square()
         scores *= scoring.softcap
-    by_query = scores.view(heads, count, group, -1)
+    by_query = scores.view(len(scores), count, -1, keys.shape[1])
     if scoring.window is None:
         ahead = _ahead(BLOCK_QUERIES[scores.device.type], scores.device)
         by_query[..., -count:].add_(ahead[:count, :, :count])
