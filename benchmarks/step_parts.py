@@ -29,14 +29,14 @@ from millpond_platform.runs.request import build_recipe
 from millpond_platform.settings import Settings
 from millpond_train.engine import Engine
 from millpond_train.hardware import probe
+from millpond_train.rates import measure_rates
 from millpond_train.step.lora import add_adapter
 from millpond_train.step.model import StepModel, load_base
 from millpond_train.step.passes import add_gradients
+from millpond_train.tuning import CPU_WORKER
 from versus_peers import MODEL
 from workloads import WORKLOADS, write_rows
 
-# As the driver sets it for a worker. glibc reads it only when a process starts.
-HEAP = ("arena_max=1", "mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1")
 SMALL_BUDGET = 640
 
 
@@ -101,7 +101,7 @@ class Bench:
 
     def matrix_share(self, seconds: float) -> float:
         """Counts the frozen layers' and the head's products alone, forward and backward."""
-        shape, rates = self.checked.shape, self.hardware.rates
+        shape, rates = self.checked.shape, measure_rates(self.hardware)
         [batches] = self.execution.pack(self.examples)
         tokens = sum(batch.tokens.size for batch in batches)
         trained = sum(len(np.unique(batch.places)) for batch in batches)
@@ -181,8 +181,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     if "GLIBC_TUNABLES" not in os.environ:
-        settings = {
-            "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in HEAP),
+        settings = CPU_WORKER | {
             "CUDA_VISIBLE_DEVICES": "",
             "DS_ACCELERATOR": "cpu",
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",

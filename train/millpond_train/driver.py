@@ -31,6 +31,7 @@ from millpond_train.process import Signals, output_to_log
 from millpond_train.process_group import ProcessGroup
 from millpond_train.ray_internals import AbortableTrainer
 from millpond_train.silence import Silence
+from millpond_train.tuning import CPU_WORKER
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 _SECONDS_TO_CHECKPOINT = 30  # after an interruption
@@ -120,12 +121,7 @@ def _tuning(run: Run) -> dict[str, str]:
     variables = {"OMP_NUM_THREADS": str(run.execution.threads)}
     if run.settings.deterministic:
         variables["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    if run.execution.device == "cpu":
-        # Train calls us in a thread, and glibc hands a thread's freed memory back to the kernel, so
-        # each micro-batch would fault its activations in anew. Keep one heap, of huge pages.
-        heap = ("arena_max=1", "mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1")
-        variables["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{setting}" for setting in heap)
-    return variables
+    return variables | CPU_WORKER if run.execution.device == "cpu" else variables
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
