@@ -92,7 +92,7 @@ def _trainer(
             placement_strategy="STRICT_PACK" if on_gpu else "PACK",
             label_selector=run.placement.labels or None,
         ),
-        run_config=RunConfig(
+        run_config=RunConfig(  # type: ignore[arg-type]  # Ray annotates it with the old class
             name=f"millpond-{posixpath.basename(storage.root)[:100]}-{attempt}",
             storage_path=f"{storage.root}/attempts/{attempt}/ray_train",
             storage_filesystem=storage.filesystem,

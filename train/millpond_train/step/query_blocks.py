@@ -13,7 +13,7 @@ BLOCK_QUERIES = {"cpu": 144, "cuda": 1024}
 
 
 class Block(NamedTuple):
-    count: int  # of its tokens, which are the last that it sees
+    tokens: int  # its own, which are the last that it sees
     seen: slice  # of the depths on its path
 
 
@@ -50,7 +50,7 @@ def query_blocks(forest: Forest, heads: int, key_heads: int, window: int | None)
 def _cut(forest: Forest, heads: int, key_heads: int, window: int | None) -> QueryBlocks:
     device = forest.depths.device
     of_branch = [_blocks(branch, BLOCK_QUERIES[device.type], window) for branch in forest.branches]
-    counts = np.array([block.count for blocks in of_branch for block in blocks])
+    counts = np.array([block.tokens for blocks in of_branch for block in blocks])
     rows = np.arange(counts.sum() * heads).reshape(-1, key_heads, heads // key_heads)
     parts = np.split(rows, counts.cumsum()[:-1])
     order = np.concatenate([part.swapaxes(0, 1).ravel() for part in parts])
