@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
 from filelock import FileLock, Timeout
@@ -97,6 +97,11 @@ def _deployed(
         ) from None
     signals.install()  # Ray has put its own handler on SIGTERM
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    if settings.chat_gpu and not _head_has_a_gpu(ray.nodes()):  # or chat would wait for ever
+        ray.shutdown()
+        raise InputError(
+            "MILLPOND_CHAT_GPU is set, but Ray's head node, where chat runs, has no GPU. Unset it."
+        )
     try:
         serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
         try:
@@ -113,6 +118,10 @@ def _deployed(
             if head:
                 _save_running_jobs(head, signals, observer)
         ray.shutdown()
+
+
+def _head_has_a_gpu(nodes: list[dict[str, Any]]) -> bool:
+    return any({"node:__internal_head__", "GPU"} <= node["Resources"].keys() for node in nodes)
 
 
 def _hub_token_by_file(home: Path) -> dict[str, str]:
