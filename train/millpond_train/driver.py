@@ -105,7 +105,7 @@ def _trainer(
 
 def _train_function(token: str | None, run: Run) -> Callable[[dict[str, Any]], None]:
     train, hidden = worker.train, worker.hidden
-    # PEFT imports it wherever it is installed, and on some CPUs it then asks the hub for a kernel.
+    # PEFT imports it wherever it is installed, and that slows the start.
     unused = [] if run.plan.quantize else ["bitsandbytes"]
 
     def on_a_worker(config: dict[str, Any]) -> None:

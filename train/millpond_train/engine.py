@@ -21,6 +21,7 @@ from millpond_platform.runs.packing import Example, MicroBatch, idle_batch
 from millpond_platform.runs.plan import Plan
 from millpond_platform.runs.schedule import derived_seed
 from millpond_train import deepspeed_internals
+from millpond_train.quiet_import import import_bitsandbytes
 from millpond_train.step.lora import add_adapter
 from millpond_train.step.model import StepModel, load_base
 from millpond_train.step.passes import add_gradients, on_device, sum_by_example
@@ -158,6 +159,7 @@ def _load_model(folder: Path, plan: Plan, execution: Execution) -> StepModel:
     device = torch.device(execution.device)
     if execution.device == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))  # as DeepSpeed will choose
+    import_bitsandbytes()
     try:
         base, missing = load_base(folder, dtype, nf4_on=device if plan.quantize else None)
     except ImportError as error:
