@@ -22,20 +22,21 @@ from millpond_platform.data.request import DataRequest
 from millpond_platform.observer import Observer
 from millpond_platform.runs.execution import choose_execution
 from millpond_platform.runs.fast_paths import FastPath
+from millpond_platform.runs.model import find_pinned
 from millpond_platform.runs.packing import Example
 from millpond_platform.runs.prepare import check, make_plan
 from millpond_platform.runs.request import build_recipe
 from millpond_platform.settings import Settings
 from millpond_train.engine import Engine
 from millpond_train.hardware import probe
+from millpond_train.rates import measure_rates
 from millpond_train.step.lora import add_adapter
 from millpond_train.step.model import StepModel, load_base
 from millpond_train.step.passes import add_gradients
+from millpond_train.tuning import CPU_WORKER
 from versus_peers import MODEL
 from workloads import WORKLOADS, write_rows
 
-# As the driver sets it for a worker. glibc reads it only when a process starts.
-HEAP = ("arena_max=1", "mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1")
 SMALL_BUDGET = 640
 
 
@@ -68,7 +69,8 @@ class Bench:
             print,
         )
         self.examples = prepared.train.examples_of(self.plan.schedule.rows_of(1))
-        self.engine = Engine(checked.model.folder, self.plan, self.execution)
+        self.folder = find_pinned(self.plan.base_model)[0].folder
+        self.engine = Engine(self.folder, self.plan, self.execution)
         self.step()
 
     def step(self, off: Sequence[FastPath] = (), budget: int | None = None) -> tuple[float, float]:
@@ -99,7 +101,7 @@ class Bench:
 
     def matrix_share(self, seconds: float) -> float:
         """Counts the frozen layers' and the head's products alone, forward and backward."""
-        shape, rates = self.checked.shape, self.hardware.rates
+        shape, rates = self.checked.shape, measure_rates(self.hardware)
         [batches] = self.execution.pack(self.examples)
         tokens = sum(batch.tokens.size for batch in batches)
         trained = sum(len(np.unique(batch.places)) for batch in batches)
@@ -111,7 +113,7 @@ class Bench:
     def deepspeed_seconds(self) -> float:
         """Its work depends on the passes and not on their tokens, so it shows best with few."""
         lora, execution = self.plan.adapter, self.execution
-        base, _ = load_base(self.checked.model.folder, self.engine.model.base.dtype)
+        base, _ = load_base(self.folder, self.engine.model.base.dtype)
         targets = lora.target_modules
         adapted = add_adapter(
             base, rank=lora.rank, alpha=lora.alpha, dropout=0, targets=targets, seed=0
@@ -179,8 +181,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     if "GLIBC_TUNABLES" not in os.environ:
-        settings = {
-            "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in HEAP),
+        settings = CPU_WORKER | {
             "CUDA_VISIBLE_DEVICES": "",
             "DS_ACCELERATOR": "cpu",
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from huggingface_hub import get_token
-from ray.train.torch import TorchConfig
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.exceptions import WorkerGroupError
 
@@ -29,8 +28,10 @@ from millpond_platform.settings import Settings
 from millpond_train import worker
 from millpond_train.cluster import PrivateRay, SharedRay, workers_unavailable
 from millpond_train.process import Signals, output_to_log
+from millpond_train.process_group import ProcessGroup
 from millpond_train.ray_internals import AbortableTrainer
 from millpond_train.silence import Silence
+from millpond_train.tuning import CPU_WORKER
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 _SECONDS_TO_CHECKPOINT = 30  # after an interruption
@@ -81,17 +82,17 @@ def _trainer(
 ) -> AbortableTrainer:
     storage, on_gpu = folder.storage, run.placement.resource == "GPU"
     return AbortableTrainer(
-        # In the function and not in its config or variables, which the dashboard shows.
-        _with_hub_token(get_token()),
+        # The token goes in the function: the dashboard shows its config and its variables.
+        _train_function(get_token(), run),
         train_loop_config={"folder": storage.location, "attempt": attempt},
-        torch_config=TorchConfig(backend="nccl" if run.execution.device == "cuda" else "gloo"),
+        backend_config=ProcessGroup("nccl" if run.execution.device == "cuda" else "gloo"),
         scaling_config=ScalingConfig(
             num_workers=run.execution.workers,
             use_gpu=on_gpu,
             placement_strategy="STRICT_PACK" if on_gpu else "PACK",
             label_selector=run.placement.labels or None,
         ),
-        run_config=RunConfig(
+        run_config=RunConfig(  # type: ignore[arg-type]  # Ray annotates it with the old class
             name=f"millpond-{posixpath.basename(storage.root)[:100]}-{attempt}",
             storage_path=f"{storage.root}/attempts/{attempt}/ray_train",
             storage_filesystem=storage.filesystem,
@@ -102,27 +103,25 @@ def _trainer(
     )
 
 
-def _with_hub_token(token: str | None) -> Callable[[dict[str, Any]], None]:
-    train = worker.train
+def _train_function(token: str | None, run: Run) -> Callable[[dict[str, Any]], None]:
+    train, hidden = worker.train, worker.hidden
+    # PEFT imports it wherever it is installed, and that slows the start.
+    unused = [] if run.plan.quantize else ["bitsandbytes"]
 
-    def with_token(config: dict[str, Any]) -> None:
+    def on_a_worker(config: dict[str, Any]) -> None:
         if token:
             os.environ["HF_TOKEN"] = token
-        train(config)
+        with hidden(*unused):
+            train(config)
 
-    return with_token
+    return on_a_worker
 
 
 def _tuning(run: Run) -> dict[str, str]:
     variables = {"OMP_NUM_THREADS": str(run.execution.threads)}
     if run.settings.deterministic:
         variables["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    if run.execution.device == "cpu":
-        # Train calls us in a thread, and glibc hands a thread's freed memory back to the kernel, so
-        # each micro-batch would fault its activations in anew. Keep one heap, of huge pages.
-        heap = ("arena_max=1", "mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1")
-        variables["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{setting}" for setting in heap)
-    return variables
+    return variables | CPU_WORKER if run.execution.device == "cpu" else variables
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
