@@ -180,6 +180,7 @@ def test_a_refusal_names_the_field_in_openais_words(pond, sums, tmp_path):
         ({"millpond": {"model": "x"}}, 400, "invalid_request", "millpond.model"),
         ({"millpond": {"max_usd": 1}}, 400, "invalid_request", "millpond.max_usd"),
         ({"millpond": {"settings": {"rank": 0}}}, 400, "invalid_recipe", "millpond.settings.rank"),
+        ({"millpond": {"recipe": {"lora": 3}}}, 400, "invalid_recipe", "millpond.recipe"),
         ({"millpond": {"gpu": "x"}}, 400, "no_matching_offering", "millpond.gpu"),
         (
             {"millpond": {"maximumSpendUsd": 0}},

@@ -59,7 +59,9 @@ def create(service: Service, caller: Caller, request: FineTuningRequest, sending
         return admission.submit(service, caller, submission).id
     except InputError as error:
         fields = _FIELDS | {f"settings.{name}": at for name, (at, _) in settings.items()}
-        field = fields.get(error.field or "model", f"millpond.{error.field}")
+        is_of_recipe = draft.recipe and error.code == "invalid_recipe"
+        path = error.field or ("recipe" if is_of_recipe else "model")
+        field = fields.get(path, f"millpond.{path}")
         if field == _CAP:
             raise RequestError(error.code, f"{error} {_HOW_TO_CAP}", field) from None
         raise error.at(field) from None
