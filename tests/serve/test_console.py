@@ -1,8 +1,9 @@
 """The console's pages and guards, over HTTP. tests/e2e/test_console.py has the browser."""
 
 import json
+import sqlite3
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -133,6 +134,51 @@ def test_a_job_is_shown_as_text_to_its_team_alone_and_no_forged_form_acts(pond, 
     assert "no replies to show" in ann.get(here).text
     pond.service.storage("red").remove_folder(f"jobs/{job.id}")  # as retention would
     assert "other files have been deleted" in ann.get(here).text
+
+
+def test_an_adapter_of_the_best_step_is_shown_and_compared_by_its_own_loss(pond, visit, sums):
+    job = pond.ann.client.submit(sums, eval_every=3, publish="best", **JOB)
+    pond.tick()
+    attempt, ann = pond.attempt(job), visit(pond.ann)
+    attempt.train(1, 6)
+    for step, loss in [(0, 0.5), (3, 0.75), (6, 1.25)]:
+        attempt.emit(events.Evaluated(step=step, loss=loss, seconds=1, rows=[(loss, 1)]))
+    pond.tick()
+    compared = f"/console/compare?job={job.id}"
+    assert "6 of 6 1.2500at step 6" in ann.get(compared).text
+
+    attempt.publish(6)
+    published = {"adapter_sha256": "a" * 64, "loss": 0.75, "out_of_time": False}
+    attempt.emit(events.Published(step=6, weights_step=3, **published))
+    attempt.end()
+    pond.tick()
+    assert "6 of 6 0.7500at step 3" in ann.get(compared).text
+    text = ann.get(f"/console/jobs/{job.id}").text
+    assert "Held-out loss 0.7500 from 0.5000" in text
+    assert "Of the trained steps, step 3 had the lowest held-out loss: 0.7500." in text
+    assert "The adapter is that of step 3." in text
+
+
+def test_jobs_of_an_earlier_release_are_shown_a_page_at_a_time(
+    start_pond, visit, tmp_path, monkeypatch
+):
+    def links(page):
+        return [has["href"] for tag, has in page.tags if tag == "a" and "job-" in has["href"]]
+
+    with closing(sqlite3.connect(tmp_path / "old.db")) as old:
+        old.executescript((Path(__file__).parents[1] / "fixtures/database-0001.sql").read_text())
+    pond = start_pond(database_url=f"sqlite:///{tmp_path}/old.db")
+    monkeypatch.setattr(job_list, "PAGE_SIZE", 1)
+    ann, (queued, finished) = visit(pond.ann), (one.job.id for one in pond.ann.client.jobs())
+    newest, onward = ann.get("/console"), f"/console?after={queued}"
+    assert (links(newest), "Newest" in newest.text) == ([f"/console/jobs/{queued}", onward], False)
+    older = ann.get(onward)
+    assert (links(older), "Newest" in older.text) == ([f"/console/jobs/{finished}"], True)
+    assert [has["data-source"] for _, has in older.tags if "data-source" in has] == [onward]
+    assert visit(pond.member("blue", "cy")).get(onward).status == 422
+
+    assert "Spend $0.02 of" in ann.get(f"/console/jobs/{finished}").text
+    assert "2 runs" in ann.get(f"/console/compare?job={queued}&job={finished}").text
 
 
 def test_what_may_not_be_exported_is_not_shown(pond, visit, sums):

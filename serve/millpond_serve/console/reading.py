@@ -9,6 +9,7 @@ from millpond_platform.contracts.job import Output, State
 from millpond_platform.jobs.outputs import RECEIPT_PATH
 from millpond_platform.jobs.service import Service
 from millpond_platform.runs.checkpoints import Checkpoints
+from millpond_platform.runs.lineage import ARCHIVE
 from millpond_platform.runs.plan import Plan
 from millpond_platform.runs.result import Result
 from millpond_platform.store import owned
@@ -24,10 +25,17 @@ class Run(NamedTuple):
     model: str  # as the team named it
     training: list[Point]
     held_out: list[Point]
+    published_step: int | None
 
     @property
     def has_ended(self) -> bool:
         return State(self.job.state).is_terminal
+
+    @property
+    def reached(self) -> Point | None:
+        """The adapter's held-out loss, which need not be the last step's. Else the latest."""
+        own = [point for point in self.held_out if point.step == self.published_step]
+        return next(reversed(own or self.held_out), None)
 
 
 class Charts(NamedTuple):
@@ -54,7 +62,9 @@ def read_run(session: Session, job: JobRow) -> Run:
     planned = session.scalars(select(JobDocumentsRow.planned).filter_by(job_id=job.id)).one()
     plan, model = Plan.model_validate(planned["plan"]), planned["recipe"]["baseModel"]["id"]
     training, held_out = (sorted(map(Point._make, one.items())) for one in _losses(session, job))
-    return Run(job, plan, model, training, held_out)
+    adapter = session.scalar(select(OutputRow.output).filter_by(job_id=job.id, path=ARCHIVE))
+    published_step = adapter["metadata"].get("policyVersion") if adapter else None
+    return Run(job, plan, model, training, held_out, published_step)
 
 
 def _losses(session: Session, job: JobRow) -> tuple[dict[int, float], dict[int, float]]:
