@@ -18,6 +18,7 @@ from millpond_platform.contracts.wire import refusal_of
 from millpond_platform.errors import RequestError
 from millpond_platform.jobs.service import Service
 from millpond_serve.chat.lane import ChatLane, Replies
+from millpond_serve.console.site import add_console
 from millpond_serve.gate import DOCS_ASSETS, Gate
 from millpond_serve.refusals import error_response
 from millpond_serve.routes import (
@@ -52,6 +53,7 @@ def build_api(service: Service, replies: Replies) -> FastAPI:
     for subject in (jobs, training, preparations, projects, *like_openai, own, operations):
         error = OpenAiError if subject in like_openai else ApiError
         api.include_router(subject.router, responses={"default": {"model": error}})
+    add_console(api)
     api.add_middleware(Gate, service=service)
     api.exception_handler(RequestValidationError)(_refuse_parameter)
     api.exception_handler(HTTPException)(_refuse_route)
