@@ -35,7 +35,8 @@ _MEDIA_KEYS = ("image", "imageurl", "images", "audio", "audios", "video", "video
 class ChatBuilder:
     """Collects a row's turns in order, and ties each tool result to its call."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, allows_empty_replies: bool = False) -> None:
+        self._allows_empty_replies = allows_empty_replies
         self._messages: list[Message] = []
         self._replies: list[int] = []
         self._unanswered: list[dict[str, Any]] = []
@@ -113,7 +114,7 @@ class ChatBuilder:
         calls = calls or self._tool_calls(fields.get("functioncall"), f"{at}.function_call")
         if calls:
             message["tool_calls"] = calls
-        else:
+        elif not self._allows_empty_replies:
             as_required_text(text, content_at)
         return message
 

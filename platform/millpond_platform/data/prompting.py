@@ -92,7 +92,7 @@ def _pinned(name: str, revision: str, tokenizer_revision: str) -> tuple[Any, int
 
 
 def _chat_of(request: ChatRequest) -> Chat:
-    builder = ChatBuilder()
+    builder = ChatBuilder(allows_empty_replies=True)  # a model may have given one
     builder.add_messages(request.messages, "messages", trained=False)
     if not builder.ends_with_a_prompt:
         raise BadRowError("messages", "ends with a reply. End it with a user's or a tool's turn.")

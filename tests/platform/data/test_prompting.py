@@ -102,6 +102,14 @@ def test_inference_sees_what_training_saw(template, messages, variables, trained
         assert len(prompter.prompt(again, LIMITS).ids) > len(prompt_ids)
 
 
+@pytest.mark.parametrize("nothing", ["", None])
+def test_a_chat_goes_on_after_an_empty_reply(nothing, trained):
+    *_, prompter = trained("smollm2", PLAIN)
+    prompt = prompter.prompt(asking([user("a"), assistant(nothing), user("b")]), LIMITS)
+    text = prompter.backend.decode(prompt.ids, skip_special_tokens=False)
+    assert "a<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n<|im_start|>user\nb" in text
+
+
 @pytest.mark.parametrize(
     ("messages", "more", "field", "says"),
     [
