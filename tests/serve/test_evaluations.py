@@ -60,7 +60,7 @@ def test_replies_are_not_invented_and_not_exported_without_leave(pond, sums):
         assert refusal(pond.ann.http.get(route))[:2] == refused
 
 
-def test_graders_are_named_as_not_run(pond, tiny):
+def test_graders_are_named_as_not_run_in_a_job_and_in_its_recovery(pond, tiny):
     graders = {"graders": [{"id": "tone", "kind": "model_judge"}, {"id": "unit-tests"}]}
     staged = bundle(tiny, more_files={"graders.json": graders})
     assert pond.ann.http.post("/v1/training/artifacts", json=staged).is_success
@@ -68,3 +68,15 @@ def test_graders_are_named_as_not_run(pond, tiny):
     [event] = [one for one in pond.ann.client.events(job["id"]) if one.type == "graders_not_run"]
     assert event.data == {"graders": ["tone", "unit-tests", "grader"]}
     assert "not run" in event.message
+
+    client = pond.ann.client
+    pond.tick()
+    attempt = pond.attempt(client.job(job["id"]))
+    attempt.train(1, 1)
+    attempt.save(1)
+    client.cancel(job["id"])
+    attempt.die()
+    pond.tick(10)
+    recovered = client.recover(job["id"], max_usd=1)
+    told = [one.data for one in client.events(recovered.id) if one.type == "graders_not_run"]
+    assert told == [event.data]

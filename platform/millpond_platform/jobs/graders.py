@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
 from millpond_platform.contracts.submission import DeterministicReward, PolicyRequest, Submission
 from millpond_platform.store.journal import Journal
+from millpond_platform.store.tables import EventRow
 
 NO_GRADER = "none"  # the id in the submissions that the service builds
+_EVENT = "graders_not_run"
 _MOST_IN_A_MESSAGE = 10
 
 
@@ -21,4 +26,9 @@ def tell_of_graders(journal: Journal, submission: Submission, bundled: Sequence[
         more = len(names) - _MOST_IN_A_MESSAGE
         listed = ", ".join(names[:_MOST_IN_A_MESSAGE]) + f" and {more:,} more" * (more > 0)
         message = f"These graders are not run, and no score of this job is theirs: {listed}."
-        journal.tell("graders_not_run", message, {"graders": names}, "warning")
+        journal.tell(_EVENT, message, {"graders": names}, "warning")
+
+
+def graders_of(session: Session, job_id: str) -> tuple[str, ...]:
+    told = session.scalar(select(EventRow).filter_by(job_id=job_id, type=_EVENT))
+    return tuple(told.data["graders"]) if told else ()

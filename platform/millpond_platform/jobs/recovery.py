@@ -18,6 +18,7 @@ from millpond_platform.jobs.appraisal import Appraiser
 from millpond_platform.jobs.capabilities import supported_job
 from millpond_platform.jobs.closing import Documents
 from millpond_platform.jobs.folders import JobFolder
+from millpond_platform.jobs.graders import graders_of
 from millpond_platform.jobs.outputs import checkpoint_facts
 from millpond_platform.jobs.placing import eligible_offerings
 from millpond_platform.jobs.planning import Planned
@@ -45,6 +46,7 @@ def recover(service: Service, caller: Caller, job_id: str, request: RecoveryRequ
         inputs = tuple(session.scalars(select(InputRow.path).filter_by(job_id=source.id)))
         query = select(AttemptRow).filter_by(job_id=source.id).order_by(AttemptRow.number)
         attempts, stock = list(session.scalars(query)), read_stock(session)
+        graders = graders_of(session, source.id)
     if source.user != caller.user:
         message = f"Only {source.user}, who submitted {source.id}, may recover it. Ask them."
         raise RequestError("not_job_owner", message)
@@ -73,7 +75,7 @@ def recover(service: Service, caller: Caller, job_id: str, request: RecoveryRequ
         policy_version=step,
         completed_groups=step,
     )
-    vetted = Vetted(submission, planned, offerings, inputs, (), recovery=recovery)
+    vetted = Vetted(submission, planned, offerings, inputs, (), recovery=recovery, graders=graders)
     left = _work_left(planned, 0 if request.mode else plan.schedule.steps - step)
     options = Appraiser(service, caller, left).ranked(offerings, submission)
 
