@@ -1,5 +1,6 @@
 """Makes and cancels ordinary jobs for requests in OpenAI's shape."""
 
+import re
 import time
 import uuid
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ _FIELDS = {
     "budget.maximumWallSeconds": "millpond.maximumWallSeconds",
 }
 _HOW_TO_CAP = 'Set the cap with extra_body={"millpond": {"maximumSpendUsd": X}}.'
+_ABOUT_A_FLAG = re.compile(r"--\S+ \((\S+)\) is (.*)")
 
 
 class Sending(NamedTuple):
@@ -64,6 +66,8 @@ def create(service: Service, caller: Caller, request: FineTuningRequest, sending
         field = fields.get(path, f"millpond.{path}")
         if field == _CAP:
             raise RequestError(error.code, f"{error} {_HOW_TO_CAP}", field) from None
+        if said := _ABOUT_A_FLAG.fullmatch(str(error)):
+            raise RequestError(error.code, f"{field} makes {said[1]} {said[2]}", field) from None
         raise error.at(field) from None
 
 
