@@ -29,7 +29,7 @@ def test_the_tuned_model_fills_in_the_form_and_the_base_model_does_not(tmp_path)
 
     result = json.loads((tmp_path / "result.json").read_text())
     assert result["finalLoss"] < result["baselineLoss"] / 10
-    assert f"{result['baselineLoss']:.4f} before and {result['finalLoss']:.4f} after" in done.stdout
+    assert re.search(rf"Loss +{result['baselineLoss']:.4f} +{result['finalLoss']:.4f}", done.stdout)
     assert re.search(
         r"<- the pick.*Before.*After.*under a cap.*Estimated +Actual", done.stdout, re.S
     )

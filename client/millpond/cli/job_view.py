@@ -46,9 +46,12 @@ def show_job(terminal: Terminal, client: Client, job: Job, as_json: bool) -> Non
         "Reason": job.terminal_reason,
         "Next": None if job.state.is_terminal else f"millpond logs {job.id} --follow",
     }
+    result = None
+    with suppress(InputError):  # it has no result, or may not export it
+        result = client.result(job.id)
     for output in client.outputs(job.id).outputs if job.state.is_terminal else ():
         before, after = output.metadata.get("baselineLoss"), output.metadata.get("finalLoss")
-        if before is not None and after is not None:
+        if not result and before is not None and after is not None:
             facts["Loss"] = f"{before:.4f} before and {after:.4f} after, on held-out rows"
         if output.kind == "adapter":
             facts["Next"] = f"millpond download {job.id} --out DIR"
@@ -64,8 +67,8 @@ def show_job(terminal: Terminal, client: Client, job: Job, as_json: bool) -> Non
             for one in detail.phases
         )
         terminal.print_table(["Phase", "Estimated", "Actual"], rows)
-    with suppress(InputError):  # it has no result, or may not export it
-        show_scores(terminal, client.result(job.id))
+    if result:
+        show_scores(terminal, result)
 
 
 def show_replies(terminal: Terminal, client: Client, job: Job) -> None:
