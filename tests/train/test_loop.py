@@ -90,6 +90,13 @@ def runs(tmp_path_factory, tiny_model, sums):
         add(architecture, PLAN | options, save_model(root / architecture, architecture))
     add("portable", PLAN | {"workers": 2, "zero": 3, "checkpoint_every": 1})
     add("head", PLAN | {"target_modules": ["lm_head", "q_proj"]})
+    lopsided = [
+        {"system": "Add them. " * 6, "prompt": f"{n}+1", "completion": "2"} for n in range(4)
+    ]
+    lopsided += [{"system": word, "prompt": word * 9, "completion": "2"} for word in ("ab", "cd")]
+    one_stem = {"workers": 2, "epochs": 3, "batch_size": 6, **extension(tokenBudget=60)}
+    one_stem["held_out"] = [sums]
+    add("one stem", PLAN | one_stem, data=write_jsonl(root / "lopsided.jsonl", lopsided))
     add("diverging", PLAN | {"lr": 1e30, "workers": 2})
     add("memory", PLAN | {"workers": 2, "recipe": {"resourceLimits": {"memoryBytes": 1 << 20}}})
     add(
@@ -187,7 +194,7 @@ def weights(folder):
     return load_file(f"{folder}/adapter/adapter_model.safetensors")
 
 
-@pytest.mark.parametrize("name", [*EXECUTIONS, *OTHER_MODELS, "head"])
+@pytest.mark.parametrize("name", [*EXECUTIONS, *OTHER_MODELS, "head", "one stem"])
 def test_every_execution_trains_as_plain_pytorch_does(name, runs):
     folder = runs[name]
     losses, norms, before, after = train_plainly(folder)
@@ -197,6 +204,12 @@ def test_every_execution_trains_as_plain_pytorch_does(name, runs):
     assert metrics(folder, "gradientNorm") == pytest.approx(norms, rel=1e-4)
     assert (result.baseline_loss, result.final_loss) == pytest.approx((before, after), rel=1e-4)
     assert max(norms) > 1, "clipping was never tried"
+
+
+def test_only_one_worker_of_that_run_had_a_stem(runs):
+    run = runs["one stem"].run()
+    examples = runs["one stem"].train_tokens(run.plan).examples_of(run.plan.schedule.rows_of(1))
+    assert {any(one.is_stem for one in share) for share in run.execution.pack(examples)} == {0, 1}
 
 
 def test_the_fast_paths_are_on_unless_something_is_in_the_way(runs):

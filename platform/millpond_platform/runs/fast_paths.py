@@ -30,6 +30,7 @@ LOGIT_CHUNK_ROWS = {"cpu": 384, "cuda": 1024}
 SOFTMAX_ROWS = {"cpu": 32, "cuda": 1024}
 # Up to this many keys, attention weights are kept for the backward pass, not made again.
 KEPT_ATTENTION_KEYS = 640
+_SHORTEST_FLEX = 1024
 
 
 def usable(paths: Collection[FastPath]) -> tuple[FastPath, ...]:
@@ -39,3 +40,9 @@ def usable(paths: Collection[FastPath]) -> tuple[FastPath, ...]:
         if path in paths and _BUILDS_ON.get(path, set()) <= {*kept}:
             kept.append(path)
     return tuple(kept)
+
+
+def padded_length(keys: int) -> int:
+    """FlexAttention's: a power of two, or half as much again."""
+    power = max(_SHORTEST_FLEX, 1 << (keys - 1).bit_length())
+    return power * 3 // 4 if _SHORTEST_FLEX < keys <= power * 3 // 4 else power

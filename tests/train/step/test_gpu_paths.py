@@ -7,9 +7,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import flex_attention as flex
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from millpond_platform.runs.fast_paths import GPU_PATHS, FastPath
+from millpond_platform.runs.fast_paths import GPU_PATHS, FastPath, padded_length
 from millpond_platform.runs.packing import Example, pack
-from millpond_train.step import gpu_attention, kernels, projection
+from millpond_train.step import attention, attention_check, gpu_attention, kernels, projection
 from millpond_train.step.batch import to_device
 from millpond_train.step.model import StepModel
 from millpond_train.step.passes import add_gradients
@@ -46,7 +46,7 @@ def builds(device, monkeypatch):
         "_build",
         lambda kernel: torch.compile(kernel, backend=counter, dynamic=False, fullgraph=True),
     )
-    monkeypatch.setattr(gpu_attention, "_checked", set())
+    monkeypatch.setattr(attention_check, "_passed", set())
     monkeypatch.setattr(gpu_attention, "_unbuilt", set())
     monkeypatch.setattr(projection, "_small_product_goes_first", lambda _: True)
     yield counter
@@ -90,7 +90,7 @@ def test_the_block_mask_is_the_one_that_torch_would_make():
 
 
 def test_flex_attention_sees_few_lengths():
-    padded = {keys: gpu_attention.padded_length(keys) for keys in range(1, 65_537)}
+    padded = {keys: padded_length(keys) for keys in range(1, 65_537)}
     assert len({*padded.values()}) == 13
     assert all(keys <= length <= max(1024, 1.5 * keys) for keys, length in padded.items())
 
@@ -161,6 +161,24 @@ def test_paths_whose_gradients_alone_are_wrong_are_dropped(load, device, monkeyp
     assert reasons.keys() == GPU_PATHS
     assert "FlexAttention is off by" in reasons[FastPath.KERNEL_ATTENTION]
     assert "norm_backward is off by" in reasons[FastPath.COMPILED_BLOCK]
+
+
+def test_the_kernel_to_fall_back_on_is_checked_before_it_is_needed(load, device, monkeypatch):
+    along_paths = attention._attend_by_kernel
+
+    def without_key_gradients(query, key, *rest):
+        return along_paths(query, key.detach() + 0 * key, *rest)
+
+    monkeypatch.setattr(attention, "has_flash_kernel", lambda query: True)
+    model = StepModel(load("llama", head_dim=16), [FastPath.FOREST, FastPath.KERNEL_ATTENTION])
+    assert drop_wrong_paths(model, model, device) == {}
+    attention_check._passed.clear()
+    monkeypatch.setattr(attention, "_attend_by_kernel", without_key_gradients)
+    assert "along a path is off by" in drop_wrong_paths(model, model, device)[FastPath.FOREST]
+
+
+def test_a_paths_mask_takes_no_memory():
+    assert attention._causal(30_000, 32_000).untyped_storage().nbytes() == 0
 
 
 def test_a_step_never_reads_a_value_back(load, device):

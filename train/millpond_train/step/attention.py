@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import CausalBias, causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from millpond_train.step.batch import Branch, Forest
+from millpond_train.step.attention_check import Trial, require_right
+from millpond_train.step.batch import Forest
 from millpond_train.step.path_attention import Scoring, Window, attend_by_products
 
 FOREST_ATTENTION = "millpond_forest"
+_TRIAL = Trial("flash along a path")
 
 
 def _window(
@@ -52,10 +54,13 @@ def attend(
         window = None
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if window is None and softcap is None:
+        # The forest's kernel falls back on this one, so the probe must try it either way.
+        if has_flash_kernel(query) and not torch.is_grad_enabled():
+            require_right(_attend_by_kernel, _TRIAL, (query, key, value), scale)
         if forest.kernel and (output := forest.kernel(query, key, value, scale)) is not None:
             return output, None
         if has_flash_kernel(query):
-            return _attend_by_kernel(query, key, value, branches, scale), None
+            return _attend_by_kernel(query, key, value, forest, scale), None
     return attend_by_products(query, key, value, forest, Scoring(scale, softcap, window)), None
 
 
@@ -65,20 +70,20 @@ def has_flash_kernel(query: Tensor) -> bool:
 
 
 def _attend_by_kernel(
-    query: Tensor, key: Tensor, value: Tensor, branches: tuple[Branch, ...], scale: float
+    query: Tensor, key: Tensor, value: Tensor, forest: Forest, scale: float
 ) -> Tensor:
     def along_path(queries: Tensor, key: Tensor, value: Tensor, path: Tensor) -> Tensor:
         keys, values = key.index_select(2, path), value.index_select(2, path)
-        mask = causal_lower_right(queries.shape[2], len(path))
+        mask = _causal(queries.shape[2], len(path))
         return scaled_dot_product_attention(
             queries, keys, values, mask, scale=scale, enable_gqa=True
         )
 
-    sizes = [branch.end - branch.start for branch in branches]
+    sizes = [branch.end - branch.start for branch in forest.branches]
     own = (tensor.narrow(2, tensor.shape[2] - sum(sizes), sum(sizes)) for tensor in (key, value))
     pieces = (tensor.split(sizes, dim=2) for tensor in (query, *own))
     outputs = []
-    for branch, queries, keys, values in zip(branches, *pieces, strict=True):
+    for branch, queries, keys, values in zip(forest.branches, *pieces, strict=True):
         if branch.depth == 0:
             output = scaled_dot_product_attention(
                 queries, keys, values, is_causal=True, scale=scale, enable_gqa=True
@@ -96,6 +101,13 @@ def _attend_by_kernel(
             )
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1)
+
+
+def _causal(queries: int, keys: int) -> CausalBias:
+    # Given the lengths, torch would also allocate a tensor of that shape, which nothing reads.
+    mask = causal_lower_right(0, 0)
+    mask.seq_len_q, mask.seq_len_kv = queries, keys
+    return mask
 
 
 AttentionInterface.register(FOREST_ATTENTION, attend)

@@ -17,13 +17,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from millpond_platform.runs.packing import Example, Indices, pack
-from millpond_train.step.batch import Forest, send, to_device
-from millpond_train.step.path_attention import Scoring, attend_by_products
-from millpond_train.step.self_check import noise, require_close
+from millpond_platform.runs.fast_paths import padded_length
+from millpond_platform.runs.packing import Indices
+from millpond_train.step.attention_check import Trial, require_right
+from millpond_train.step.batch import Forest, send
 
 _BLOCK = 128
-_SHORTEST_FLEX = 1024
 # Two lengths an octave, with gradients and without, for each kind of layer.
 _MOST_FLEX_BUILDS = 128
 # Shorter examples are too many to give a launch each.
@@ -36,7 +35,10 @@ _FLASH_KERNELS = [
     SDPBackend.EFFICIENT_ATTENTION,
     SDPBackend.MATH,
 ]
-_checked: set[tuple[Any, ...]] = set()
+_TRIALS = (
+    Trial("FlexAttention"),
+    Trial("flash", trunk=0, branches=(_SHORTEST_FLASH + 2,) * 2, budget=4096),
+)
 _unbuilt: set[int] = set()
 
 
@@ -54,10 +56,8 @@ class ForestKernel:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
         """Checks both kernels when it first meets these heads, which is in the start-up probe.
         Other lengths are built as they come, and None says that this one could not be."""
-        kind = (scale, query.dtype, *((one.shape[1], one.shape[3]) for one in (query, key, value)))
-        if kind not in _checked:
-            _check(query, key, value, scale)
-            _checked.add(kind)
+        for trial in _TRIALS:
+            require_right(_unchecked, trial, (query, key, value), scale)
         if (length := padded_length(self._keys)) not in _unbuilt:
             try:
                 return self.unchecked(query, key, value, scale)
@@ -115,10 +115,8 @@ class ForestKernel:
         return send(np.ascontiguousarray(array, np.int32), self._device)
 
 
-def padded_length(keys: int) -> int:
-    """A power of two, or half as much again."""
-    power = max(_SHORTEST_FLEX, 1 << (keys - 1).bit_length())
-    return power * 3 // 4 if _SHORTEST_FLEX < keys <= power * 3 // 4 else power
+def _unchecked(query: Tensor, key: Tensor, value: Tensor, forest: Forest, scale: float) -> Tensor:
+    return ForestKernel(forest).unchecked(query, key, value, scale)
 
 
 @cache
@@ -145,32 +143,3 @@ def _padded(heads: Tensor, before: int, length: int) -> Tensor:
     """Laid out token by token, as the projections on either side have it."""
     after = length - before - heads.shape[2]
     return pad(heads.transpose(1, 2), (0, 0, 0, 0, before, after)).contiguous().transpose(1, 2)
-
-
-@torch.enable_grad()
-def _check(query: Tensor, key: Tensor, value: Tensor, scale: float) -> None:
-    """Outputs and gradients against plain products, on forests with every kind of block."""
-    trunk = np.zeros(300, np.int32)
-    forking = [np.append(trunk, np.full(size, size, np.int32)) for size in (20, 150, 330, 400)]
-    unshared = [np.full(_SHORTEST_FLASH + 2, token, np.int32) for token in (1, 2)]
-    for name, rows, budget in (("FlexAttention", forking, 1000), ("flash", unshared, 4096)):
-        examples = [Example(row, np.arange(len(row)) > 0) for row in rows]
-        [batches] = pack(examples, budget=budget, stems=True)
-        batch = max(batches, key=lambda one: len(one.segments or ()))
-        forest = to_device(batch, query.device).forest
-        assert forest
-        tokens = batch.tokens.size
-        lengths = (tokens, batch.borrowed + tokens, batch.borrowed + tokens)
-        inputs = [
-            noise((1, like.shape[1], length, like.shape[3]), like, seed).requires_grad_()
-            for seed, (like, length) in enumerate(zip((query, key, value), lengths, strict=True))
-        ]
-        found = ForestKernel(forest).unchecked(inputs[0], inputs[1], inputs[2], scale)
-        queries, keys, values = (one.float() for one in inputs)
-        expected = attend_by_products(queries, keys, values, forest, Scoring(scale, None, None))
-        grad = noise(found.shape, found, len(inputs))
-        require_close(
-            name,
-            [found.detach(), *torch.autograd.grad(found, inputs, grad)],
-            [expected.detach(), *torch.autograd.grad(expected, inputs, grad.float())],
-        )
