@@ -4,13 +4,20 @@ from enum import StrEnum
 
 from millpond_platform.pricing.work import Load, Work
 from millpond_platform.runs.execution import Rates
+from millpond_platform.runs.fast_paths import GPU_PATHS
 
 # What a whole step reaches of a probe's best product.
 _SHARE_OF_PEAK = 0.7
 _EMULATED_BF16_SLOWDOWN = 3
 _OPERATIONS_A_LAYER_PASS = 400
 # Starting and ending are imports and process launches, so they go with the interpreter's speed.
-_INTERPRETER_UNITS = {"startup": 1.4e8, "load": 2.0e7, "save": 1.0e6, "cleanup": 1.5e7}
+_INTERPRETER_UNITS = {
+    "startup": 1.4e8,
+    "load": 2.0e7,
+    "build": 2.0e8,  # of one GPU path's kernels, on a cold cache; a guess until a job has run
+    "save": 1.0e6,
+    "cleanup": 1.5e7,
+}
 _SECOND_WORKER_STARTUP = 1.2
 _STORAGE_BYTES_A_SECOND = 400e6
 _CHECKPOINT_BYTES_A_PARAMETER = 12
@@ -46,7 +53,8 @@ def modelled_seconds(part: Part, work: Work, rates: Rates, download_rate: int) -
         case Part.DOWNLOAD:
             return weight_bytes / download_rate if download_rate else None
         case Part.LOAD:
-            return interpreting("load") + 4 * weight_bytes / _STORAGE_BYTES_A_SECOND
+            building = interpreting("build") * len(GPU_PATHS & {*work.execution.fast_paths})
+            return interpreting("load") + building + 4 * weight_bytes / _STORAGE_BYTES_A_SECOND
         case Part.EVALUATION:
             return seconds_of(work.evaluation, work, rates)
         case Part.SAMPLING:

@@ -29,7 +29,7 @@ _OPTIMISER_BYTES_A_PARAMETER = 64
 
 
 class Load(Document):
-    """What the busiest worker does."""
+    """What a worker does, or waits for another to do."""
 
     flops: float = 0
     memory_bytes: float = 0
@@ -138,14 +138,34 @@ class _Model:
 
     def passes(self, examples: Sequence[Example], *, is_training: bool) -> Load:
         shares = self.execution.pack(examples)
-        loads = [_total(self._pass(batch, is_training) for batch in share) for share in shares]
-        busiest = max(loads, key=lambda load: load.flops)
-        return busiest.model_copy(update={"tokens": sum(load.tokens for load in loads)})
+        loads = [self._in_order(share, is_training) for share in shares]
+        # The workers meet after each pass that communicates, and else only at the end.
+        if self.execution.zero < (2 if is_training else 3):
+            loads = [[_total(passes)] for passes in loads]
+        slowest = _total(
+            max(side, key=lambda load: load.flops) for side in zip(*loads, strict=True)
+        )
+        tokens = sum(batch.tokens.size for share in shares for batch in share)
+        return slowest.model_copy(update={"tokens": tokens})
 
     def generation(self, rows: int, prompt: int, new: int) -> Load:
         """The prompts in one pass, and then a pass for each token."""
         first = self._forward(rows * prompt, rows * prompt**2, rows)
         return first + self._forward(rows, rows * (prompt + new // 2), rows) * new
+
+    def _in_order(self, share: Sequence[MicroBatch], is_training: bool) -> list[Load]:
+        """A stem's forward pass comes with its first follower, and the rest after its last."""
+        loads: list[Load] = []
+        ahead = Load()
+        for batch in share:
+            load = self._pass(batch, is_training)
+            if batch.is_stem:
+                ahead = self._pass(batch, is_training=False)
+                loads.append(load + ahead * -1)
+            else:
+                loads.insert(len(loads) - bool(batch.borrowed), load + ahead)
+                ahead = Load()
+        return loads
 
     def _pass(self, batch: MicroBatch, is_training: bool) -> Load:
         tokens = batch.tokens.size
@@ -166,8 +186,9 @@ class _Model:
             flops=2 * self.adapter * tokens + self._attention_flops(pairs),
             memory_bytes=forward.memory_bytes,
         )
-        whole = forward * (3 if self.execution.activation_checkpointing else 2) + again
-        return whole.model_copy(update={"tokens": tokens})
+        if self.execution.activation_checkpointing:  # of the blocks, and not of the head
+            again += forward + Load(flops=-2 * self._head * wanted)
+        return forward * 2 + again
 
     def _forward(self, tokens: int, pairs: int, logit_rows: int) -> Load:
         products = (self._weights + self.adapter) * tokens + self._head * logit_rows
@@ -182,4 +203,4 @@ class _Model:
         )
 
     def _attention_flops(self, pairs: int) -> float:
-        return 4 * self.shape.head.inputs * self.shape.layers * pairs
+        return 4 * self.shape.attention_width * pairs

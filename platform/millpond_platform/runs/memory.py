@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from millpond_platform.runs.fast_paths import LOGIT_CHUNK_ROWS, SOFTMAX_ROWS, FastPath
+from millpond_platform.runs.fast_paths import (
+    LOGIT_CHUNK_ROWS,
+    SOFTMAX_ROWS,
+    FastPath,
+    padded_length,
+)
 from millpond_platform.runs.shape import ModelShape
 
 GIB = 1 << 30
@@ -68,17 +73,25 @@ class MemoryModel:
         kept = largest.tokens * self._bytes_a_token()
         if self.device == "cpu" or self.value_bytes == 4:  # or a flash kernel attends
             kept += largest.kept_scores * self.shape.attention_heads * layers * self.value_bytes
+        if FastPath.KERNEL_ATTENTION in self.fast_paths:
+            kept += self._padding(largest)
         a_layer = kept / layers
         if checkpointing:
             kept = largest.tokens * layers * hidden * self.value_bytes + a_layer
         return kept + 2 * a_layer + self._stem(largest.stem_tokens)  # and the gradients in flight
 
+    def _padding(self, largest: Largest) -> float:
+        """FlexAttention keeps its inputs and output padded, and a follower the stem's again."""
+        stem = largest.stem_tokens and padded_length(largest.stem_tokens)
+        rows = padded_length(largest.tokens) + stem - largest.tokens
+        return rows * (2 * self.shape.attention_width + self._keys_and_values()) * self.value_bytes
+
     def _stem(self, tokens: int) -> float:
         """Each layer's keys and values, their fp32 copy and its gradient, checkpointed or not."""
-        shape = self.shape
-        named = (one for one in shape.linears if one.matches("k_proj") or one.matches("v_proj"))
-        widths = sum(one.outputs for one in named) or 2 * shape.head.inputs * shape.layers
-        return tokens * widths * (self.value_bytes + 8)
+        return tokens * self._keys_and_values() * (self.value_bytes + 8)
+
+    def _keys_and_values(self) -> int:
+        return self.shape.total_width("k_proj", "v_proj") or 2 * self.shape.attention_width
 
     def _bytes_a_token(self) -> float:
         linears = self.shape.linears
@@ -87,7 +100,7 @@ class MemoryModel:
         if FastPath.FUSED_BLOCK in self.fast_paths:
             # Each product's output, what attention makes, and its inputs once more, as a norm on
             # the heads or a padded kernel keeps them. Dropout's mask takes a byte.
-            queries = sum(linear.outputs for linear in linears if linear.matches("q_proj"))
+            queries = self.shape.attention_width
             return (outputs + 2 * queries) * self.value_bytes + inputs * self.has_dropout
         # A linear layer's input is kept for the adapter, and about its output for what follows.
         norms = 2 * self.shape.head.inputs * self.shape.layers * 4

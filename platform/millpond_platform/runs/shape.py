@@ -44,11 +44,21 @@ class ModelShape:
     def linear_weights(self) -> int:
         return sum(linear.weights for linear in self.linears)
 
+    def total_width(self, *names: str) -> int:
+        """The outputs of the linear layers with these names, over all blocks."""
+        return sum(linear.outputs for linear in self.linears if any(map(linear.matches, names)))
+
+    @property
+    def attention_width(self) -> int:
+        """Of all heads, over all blocks. In some models a block's exceeds the hidden size."""
+        mixed = sum(linear.inputs for linear in self.linears if linear.matches("o_proj"))
+        return mixed or self.head.inputs * self.layers
+
     @property
     def costs(self) -> Costs:
         """By multiplications, forward and backward. Attention's run at about half the speed."""
         linear = 2 * self.linear_weights or 1
-        attention = 2 * 6 * self.head.inputs * self.layers
+        attention = 2 * 6 * self.attention_width
         return Costs(logits=2 * self.head.weights / linear, key=attention / linear)
 
     def adapter_parameters(self, rank: int, targets: Sequence[str]) -> int:

@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
 from millpond_platform.pricing import work as counting
@@ -9,8 +10,10 @@ from millpond_platform.pricing.money import microdollars, usd
 from millpond_platform.pricing.offerings import local_stock
 from millpond_platform.pricing.ranking import Option, ranked, wait_for
 from millpond_platform.pricing.timing import Part, modelled_seconds
+from millpond_platform.runs.architecture import read_shape
 from millpond_platform.runs.execution import choose_execution
-from millpond_platform.runs.packing import pack
+from millpond_platform.runs.fast_paths import FastPath
+from millpond_platform.runs.packing import Example, pack
 from support.runs import CPU, prepare
 from support.scripted import node
 
@@ -67,6 +70,29 @@ def test_the_products_are_what_torch_counts(counted, tiny_model):
     with FlopCounterMode(display=False) as counter:
         model(tensor([example.inputs.tolist()])).logits.sum().backward()
     assert work.training.flops == pytest.approx(counter.get_total_flops(), rel=0.05)
+
+
+def test_workers_that_meet_after_each_pass_wait_for_the_slower(counted, tiny_model):
+    rows = [[0] * 60 + [n] * 11 for n in (1, 2, 3, 4)] + [[9] * 121]
+    examples = [Example(np.int32(row), np.arange(len(row)) == len(row) - 1) for row in rows]
+    shape, usual = read_shape("tiny", tiny_model), counted()[0].execution
+
+    def flops(examples, **changes):
+        execution = usual.model_copy(update={"token_budget": 80, **changes})
+        return counting._Model(shape, 0, execution, is_nf4=False).step(examples).flops
+
+    stemmed, alone = flops(examples[:4]), flops(examples[4:])
+    apart, in_step = (flops(examples, workers=2, zero=zero) for zero in (1, 2))
+    assert stemmed < alone < apart < 1.1 * alone  # with its idle passes
+    assert 1.3 * apart < in_step < stemmed + alone
+
+
+def test_building_the_gpus_kernels_is_priced(counted):
+    work, _ = counted()
+    execution = work.execution.model_copy(update={"fast_paths": tuple(FastPath)})
+    built = work.model_copy(update={"execution": execution})
+    loading = [modelled_seconds(Part.LOAD, one, CPU.rates, 0) for one in (work, built)]
+    assert loading[1] > 10 * loading[0]
 
 
 def test_calibration_follows_the_nearest_model_and_narrows_with_agreement(counted):

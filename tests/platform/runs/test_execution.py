@@ -3,15 +3,15 @@ import sys
 
 import numpy as np
 import pytest
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3Config
 
 from millpond_platform.contracts.recipe import Extension
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.errors import CapacityError, RecipeError
 from millpond_platform.runs.architecture import read_shape
 from millpond_platform.runs.execution import Hardware, choose_execution
-from millpond_platform.runs.fast_paths import GPU_PATHS
-from millpond_platform.runs.memory import GIB
+from millpond_platform.runs.fast_paths import GPU_PATHS, FastPath
+from millpond_platform.runs.memory import GIB, Largest, MemoryModel
 from millpond_platform.runs.packing import Example
 from millpond_platform.runs.plan import TokenCounts
 from support.runs import CPU, prepare
@@ -58,6 +58,25 @@ def choose(tiny_model, sums, llama_8b):
 def test_the_shape_is_read_without_weights(llama_8b):
     assert llama_8b.parameters == 8_030_261_248
     assert llama_8b.adapter_parameters(16, llama_8b.resolve_targets(["all-linear"])) == 41_943_040
+
+
+def test_attention_may_be_wider_than_the_model(tmp_path):
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+    Qwen3Config(hidden_size=1024, num_hidden_layers=28, **heads).save_pretrained(tmp_path)
+    assert read_shape("qwen3", tmp_path).attention_width == 28 * 16 * 128
+
+
+def test_flex_attentions_padding_is_counted(llama_8b):
+    def padding(largest):
+        def peak(paths):
+            memory = MemoryModel(llama_8b, "cuda", 2, 0, 16, False, frozenset(paths), 1, False)
+            return memory.peak_bytes(zero=2, checkpointing=False, largest=largest)
+
+        return peak(FastPath) - peak({*FastPath} - GPU_PATHS)
+
+    a_row = 32 * (2 * 4096 + 2 * 1024) * 2
+    assert padding(Largest(8192, 0, 0)) == 0
+    assert 1 < padding(Largest(8300, 0, 8200)) / ((2 * 12_288 - 8300) * a_row) < 1.3
 
 
 def test_memory_is_saved_only_as_far_as_it_must_be(choose):
