@@ -10,7 +10,9 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
+	@# On every core, which pip does not use. Some packages ship templates that are not Python.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .venv/lib client platform serve train || true
 	touch $@
 
 demo: install

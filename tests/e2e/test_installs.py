@@ -8,8 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
 
 
@@ -19,17 +17,30 @@ def output_of(*command, **options):
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_train_from_outside_the_checkout(source, tiny_model, sums, tmp_path):
-    requirement = f"git+file://{ROOT}"
-    if source == "wheel":
-        output_of(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
-        [requirement] = tmp_path.glob("*.whl")
-    output_of(sys.executable, "-m", "venv", tmp_path / "venv")
-    python = tmp_path / "venv/bin/python"
+def install(requirement, folder):
+    """Gives the new environment's Python, and its packages."""
+    output_of(sys.executable, "-m", "venv", "--without-pip", folder)
+    python = folder / "bin/python"
+    output_of(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)
+    return python, Path(output_of(python, "-c", "import site; print(site.getsitepackages()[0])"))
+
+
+def contents(packages):
+    files = (one for one in packages.rglob("*") if one.is_file() and one.suffix != ".pyc")
+    return {
+        one.relative_to(packages): one.read_bytes()
+        for one in files
+        if one.name not in ("RECORD", "direct_url.json")  # which say where it came from
+    }
+
+
+def test_a_wheel_trains_outside_the_checkout_and_git_gives_the_same(tiny_model, sums, tmp_path):
+    output_of("git", "clone", ROOT, tmp_path / "committed")
+    output_of(sys.executable, "-m", "build", "--outdir", tmp_path, tmp_path / "committed")
+    python, packages = install(*tmp_path.glob("*.whl"), tmp_path / "venv")
+    assert contents(install(f"git+file://{ROOT}", tmp_path / "from git")[1]) == contents(packages)
+
     # The libraries are borrowed, which saves gigabytes; the editable install does not come along.
-    packages = Path(output_of(python, "-c", "import site; print(site.getsitepackages()[0])"))
-    output_of(python, "-m", "pip", "install", "--no-deps", requirement)
     (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
 
     where = "import millpond_train; print(millpond_train.__file__)"
