@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
@@ -94,10 +95,39 @@ class Bench:
             "and no sharedStem": {"budget": SMALL_BUDGET, "off": [FastPath.SHARED_STEM]},
         }
         done = [[self.step(**variant) for variant in variants.values()] for _ in range(rounds)]
+        usual = [steps[0][0] for steps in done]
         for name, steps in zip(variants, zip(*done, strict=True), strict=True):
-            seconds = median(seconds for seconds, _ in steps)
-            print(f"  {name:<20}{seconds:8.2f} s  loss {steps[0][1]:.5f}", flush=True)
-        return median(steps[0][0] for steps in done)
+            seconds = [seconds for seconds, _ in steps]
+            ratios = np.divide(seconds, usual)
+            print(
+                f"  {name:<20}{median(seconds):8.2f} s  {median(ratios):.2f}x "
+                f"({min(ratios):.2f} to {max(ratios):.2f})  "
+                f"keeps {self.kept_bytes(**variants[name]) / 1e9:.2f} GB  loss {steps[0][1]:.5f}",
+                flush=True,
+            )
+        return median(usual)
+
+    def kept_bytes(self, **variant: Any) -> int:
+        """The most that waits for a backward pass, beside the weights."""
+        weights = {one.untyped_storage().data_ptr() for one in self.engine.model.parameters()}
+        waiting: dict[int, int] = {}
+        most = 0
+
+        def keep(tensor: torch.Tensor) -> torch.Tensor:
+            storage = tensor.untyped_storage()
+            if storage.data_ptr() not in weights:
+                waiting[storage.data_ptr()] = storage.nbytes()
+            return tensor
+
+        def use(tensor: torch.Tensor) -> torch.Tensor:
+            nonlocal most
+            most = max(most, sum(waiting.values()))
+            waiting.pop(tensor.untyped_storage().data_ptr(), None)
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, use):
+            self.step(**variant)
+        return most
 
     def matrix_share(self, seconds: float) -> float:
         """Counts the frozen layers' and the head's products alone, forward and backward."""
