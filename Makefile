@@ -4,7 +4,7 @@ DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 # Threads that spin while they wait would slow two test processes several times over.
 TWO_AT_ONCE := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test e2e faults lint
+.PHONY: install demo test e2e slow faults lint
 
 install: .venv/installed
 
@@ -22,8 +22,11 @@ test: install
 	$(TWO_AT_ONCE) --ignore tests/e2e --ignore tests/faults
 
 e2e: install
-	$(TWO_AT_ONCE) tests/e2e tests/faults -m "not alone" -k "not test_faults or quick"
+	$(TWO_AT_ONCE) tests/e2e tests/faults -m "not alone and not slow" -k "not test_faults or quick"
 	$(BIN)/pytest tests/e2e -m alone
+
+slow: install
+	$(TWO_AT_ONCE) tests/e2e -m slow
 
 faults: install
 	$(BIN)/pytest tests/faults --verbose

@@ -33,6 +33,7 @@ def test_gpu_step_on_a_bare_machine():
     assert "is off" not in printed
 
 
+@pytest.mark.slow
 def test_the_peers_train_the_same_thing(tiny_model, tmp_path):
     rows = [{"question": f"What is {n} + 1?", "answer": f"Count.\n#### {n + 1}"} for n in range(30)]
     write_jsonl(tmp_path / "gsm8k_train.jsonl", rows)
@@ -42,6 +43,7 @@ def test_the_peers_train_the_same_thing(tiny_model, tmp_path):
     assert theirs == pytest.approx([ours, ours], rel=1e-2)  # they may run in bf16
 
 
+@pytest.mark.slow
 def test_each_technique_leaves_the_loss_as_it_is(tiny_model, tmp_path):
     rows = [{"question": f"What is {n} + 1?", "answer": f"Count.\n#### {n + 1}"} for n in range(9)]
     write_jsonl(tmp_path / "gsm8k_train.jsonl", rows)
@@ -52,6 +54,7 @@ def test_each_technique_leaves_the_loss_as_it_is(tiny_model, tmp_path):
     assert "attention" in printed
 
 
+@pytest.mark.slow
 def test_data_scale(tiny_model, tmp_path):
     write_jsonl(tmp_path / "gsm8k_train.jsonl", [{"question": "1 + 1?", "answer": "#### 2"}])
     flags = ["--model", tiny_model, "--rows", 20, "--rounds", 1]

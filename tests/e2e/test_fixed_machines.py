@@ -4,6 +4,8 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import pytest
+
 from millpond import Client
 from support.cluster import kill_tree, ray_head, wait_until
 from support.serving import Serving
@@ -40,6 +42,7 @@ def machine(head, gpus, offering, price):
         kill_tree(process)
 
 
+@pytest.mark.slow
 def test_offerings_come_from_labels_and_a_job_runs_on_its_machine(tiny_model, sums, tmp_path):
     with (
         ray_head("--num-cpus=1") as head,

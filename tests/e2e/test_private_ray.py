@@ -179,6 +179,7 @@ def test_a_workers_named_error_reaches_the_user(train, tmp_path):
     assert "Traceback" not in command.said
 
 
+@pytest.mark.slow
 def test_more_workers_than_the_machine_or_the_cluster_has(train, tiny_model, sums, tmp_path):
     one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), BIN / "millpond"]
     arguments = ["train", sums, "--model", tiny_model, "--out", tmp_path / "run", "--workers", "2"]

@@ -147,6 +147,7 @@ def test_two_gpus_are_two_workers_on_one_node_and_outlive_a_killed_driver(servin
     assert (client.result(job.id).execution.workers, launches(serving)["sim-h100-2"]) == (2, 1)
 
 
+@pytest.mark.slow
 def test_train_under_ray_job_submit(serving, sums, bucket):
     def train(name, *flags, **variables):
         out = bucket.url.replace("?", f"/{name}?")
