@@ -11,8 +11,9 @@ from millpond_serve.head import free_ports
 
 MILLPOND = Path(sys.executable).with_name("millpond")
 TICKETS = os.path.relpath(Path(__file__).with_name("tickets.jsonl"))
-JOB = [TICKETS, "--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-JOB += ["--epochs", "1", "--lr", "1e-3", "--samples", "5"]
+# The recipe pins the model's commit, so that the demo does not change when the model's branch does.
+RECIPE = os.path.relpath(Path(__file__).with_name("recipe.yaml"))
+JOB = [TICKETS, "--recipe", RECIPE, "--samples", "5"]
 
 
 def millpond(*arguments: str) -> None:
