@@ -2,12 +2,13 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,9 @@ from millpond_train import local
 _SECONDS_TO_START = 120
 _STARTED = "Ray runtime started"
 _PORTS = ("port", "dashboard-port", "dashboard-agent-listen-port", "ray-client-server-port")
+# Ray binds a port seconds after it is chosen. From 32768 up, the kernel may meanwhile give it to
+# any connection; below 20000 lie the ports of another Ray's workers.
+_QUIET_PORTS = range(20_000, 30_000)
 _SERVICE_CHORES = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
@@ -31,6 +35,10 @@ class Head:
     address: str
     dashboard: str
     process: subprocess.Popen[bytes]
+    log: Path
+
+    def last_words(self) -> str:
+        return f"The end of what it said:\n{self.log.read_text(errors='replace')[-2000:]}"
 
 
 @contextmanager
@@ -70,12 +78,13 @@ def private_head(token_file: Path, simulated: Path | None = None) -> Iterator[He
                 stderr=output,
                 start_new_session=True,  # Ctrl-C is for us, so that jobs can be saved first
             )
+        dashboard = f"http://127.0.0.1:{ports['dashboard-port']}"
+        head = Head(f"127.0.0.1:{ports['port']}", dashboard, process, log)
         try:
             list_processes()
-            _wait_until_started(process, log)
+            _wait_until_started(head)
             list_processes()
-            dashboard = f"http://127.0.0.1:{ports['dashboard-port']}"
-            yield Head(f"127.0.0.1:{ports['port']}", dashboard, process)
+            yield head
         finally:
             list_processes()
             token_file.unlink(missing_ok=True)
@@ -100,16 +109,23 @@ def _simulating(path: Path, folder: Path, port: int) -> tuple[list[str], dict[st
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        listeners = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [listener.getsockname()[1] for listener in listeners]
+    found = []
+    # Not the shared generator: two processes with one seed would choose the same ports.
+    for port in random.SystemRandom().sample(_QUIET_PORTS, len(_QUIET_PORTS)):
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            found.append(port)
+        if len(found) == count:
+            return found
+    raise ServiceError(
+        f"Ray needs {count} free ports from {_QUIET_PORTS[0]} to {_QUIET_PORTS[-1]} on 127.0.0.1. "
+        "Stop what holds them."
+    )
 
 
-def _wait_until_started(process: subprocess.Popen[bytes], log: Path) -> None:
+def _wait_until_started(head: Head) -> None:
     deadline = time.monotonic() + _SECONDS_TO_START
-    while _STARTED not in (output := log.read_text(errors="replace")):
-        if process.poll() is not None or time.monotonic() > deadline:
-            raise ServiceError(f"Ray did not start. The end of what it said:\n{output[-2000:]}")
+    while _STARTED not in head.log.read_text(errors="replace"):
+        if head.process.poll() is not None or time.monotonic() > deadline:
+            raise ServiceError(f"Ray did not start. {head.last_words()}")
         time.sleep(0.1)

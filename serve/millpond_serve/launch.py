@@ -1,6 +1,7 @@
 """`millpond serve`: brings the service up, keeps it up until a signal comes, and takes it down."""
 
 import logging
+import os
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -61,7 +62,7 @@ def serve_until_signalled(
             on_ready(Listening(url, head.dashboard if head else None, token_file))
         while not signals.count:
             if head and head.process.poll() is not None:
-                raise ServiceError("Ray has ended. Start the service again: its jobs will go on.")
+                raise _ended(head)
             time.sleep(0.2)
         observer.status("Stopping")
 
@@ -83,6 +84,8 @@ def _deployed(
 
     # Our own Ray has a home of its own, and what it runs needs the user's.
     environment = {"HOME": str(Path.home())} if head else _hub_token_by_file(settings.home)
+    # Despite its name, this counts attempts to connect. Each takes 40 s, and Ray would make 20.
+    os.environ.setdefault("RAY_gcs_server_port_wait_time_s", "1")
     try:
         ray.init(
             head.address if head else ray_address,
@@ -91,6 +94,8 @@ def _deployed(
             runtime_env={"env_vars": environment},
         )
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        if head:
+            raise _ended(head) from None
         raise InputError(
             f"Cannot join Ray at {ray_address} ({str(error).splitlines()[0]}). On the head node, "
             "give --ray-address auto or HOST:PORT, with RAY_AUTH_TOKEN set."
@@ -118,6 +123,12 @@ def _deployed(
             if head:
                 _save_running_jobs(head, signals, observer)
         ray.shutdown()
+
+
+def _ended(head: Head) -> ServiceError:
+    return ServiceError(
+        f"Ray has ended. Start the service again: its jobs will go on. {head.last_words()}"
+    )
 
 
 def _head_has_a_gpu(nodes: list[dict[str, Any]]) -> bool:

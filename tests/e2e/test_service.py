@@ -30,6 +30,20 @@ from support.serving import COMMIT, Serving, hub_cache
 ROOT = Path(__file__).parents[2]
 LONG = {"model": "tiny", "max_usd": 1, "epochs": 100, "batch_size": 2, "dropout": 0.1}
 HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"  # as in the docs, but here it is the tiny model
+SERVE_ON_A_DEAD_RAY = """
+import os, signal
+from millpond.cli.app import main
+from millpond_serve import head
+
+wait = head._wait_until_started
+
+def wait_and_kill(started):
+    wait(started)
+    os.killpg(started.process.pid, signal.SIGKILL)
+
+head._wait_until_started = wait_and_kill
+main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -242,3 +256,14 @@ def test_a_gpu_for_chat_must_be_there(tmp_path):
     command = [BIN / "millpond", "serve", "--port", str(free_port())]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert (done.returncode, "has no GPU" in done.stderr) == (2, True)
+
+
+def test_a_ray_that_ends_as_it_is_joined_is_reported_at_the_first_attempt(tmp_path):
+    environment = os.environ | {"MILLPOND_HOME": str(tmp_path)}
+    environment["RAY_py_gcs_connect_timeout_s"] = "1"  # only to shorten the attempt
+    command = [sys.executable, "-c", SERVE_ON_A_DEAD_RAY, "serve", "--port", str(free_port())]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    said = done.stdout + done.stderr
+    assert done.returncode == 1, said
+    assert said.count("Failed to get cluster ID") == 1
+    assert re.search("Ray has ended.*The end of what it said", said, re.DOTALL)

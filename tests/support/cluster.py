@@ -13,8 +13,8 @@ from urllib.request import Request, urlopen
 
 import psutil
 
+from millpond_serve.head import free_ports
 from millpond_train.local import closed_environment, make_quiet_home
-from support.runs import free_port
 
 BIN = Path(sys.executable).parent
 
@@ -55,12 +55,12 @@ def ray_head(*resources):
         environment = os.environ | closed_environment() | make_quiet_home(Path(home))
         gpus = {"--num-gpus=1": "0", "--num-gpus=2": "0,1"}
         environment["CUDA_VISIBLE_DEVICES"] = "".join(gpus.get(flag, "") for flag in resources)
-        port, dashboard = free_port(), free_port()
+        port, dashboard, client, agent = free_ports(4)
         command = [
             *(BIN / "ray", "start", "--head", "--block", f"--temp-dir={home}", *resources),
             *(f"--port={port}", f"--dashboard-port={dashboard}"),
-            f"--ray-client-server-port={free_port()}",
-            f"--dashboard-agent-listen-port={free_port()}",
+            f"--ray-client-server-port={client}",
+            f"--dashboard-agent-listen-port={agent}",
             *("--min-worker-port=0", "--max-worker-port=0", "--object-store-memory=90000000"),
         ]
         with Path(home, "head.log").open("w") as log:

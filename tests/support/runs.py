@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ from millpond_platform.runs.lineage import adapter_folder, read_folder
 from millpond_platform.runs.prepare import check, make_plan
 from millpond_platform.runs.request import build_recipe
 from millpond_platform.settings import Settings
+from millpond_serve.head import free_ports
 
 CPU = Hardware(
     "cpu",
@@ -68,9 +68,7 @@ def make_run(path, model, data, **options):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return free_ports(1)[0]
 
 
 def train_all(folders):

@@ -59,8 +59,12 @@ class Serving:
             self.process = subprocess.Popen(
                 self._command, env=self.environment, stdout=output, stderr=output
             )
-        wait_until(lambda: "is ready" in self.said or self.process.poll() is not None)
-        assert is_healthy(self.url), self.said
+        try:
+            wait_until(lambda: "is ready" in self.said or self.process.poll() is not None)
+            assert is_healthy(self.url)
+        except AssertionError as error:
+            kill_tree(self.process)
+            raise AssertionError(self.said) from error
 
     def stop(self, how=signal.SIGTERM):
         """Gives the exit status, once every process that it had started is gone."""
