@@ -9,7 +9,6 @@ import argparse
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -22,6 +21,7 @@ import psutil
 
 from millpond_platform.runs.events import EventReader, Stepped, Timed
 from millpond_platform.runs.folder import RunFolder
+from millpond_serve.head import free_ports
 from versus_peers import MILLPOND, MODEL, run_peer, write_data, write_job
 
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -61,8 +61,7 @@ def thread_seconds(root: psutil.Process) -> dict[int, float]:
 @contextmanager
 def serving(scratch: Path) -> Iterator[dict[str, str]]:
     """Gives a client's environment."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
+    port = str(*free_ports(1))
     log = scratch / "serve.log"
     with log.open("w") as output:
         process = subprocess.Popen(
