@@ -94,12 +94,7 @@ def _deployed(
             runtime_env={"env_vars": environment},
         )
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        if head:
-            raise _ended(head) from None
-        raise InputError(
-            f"Cannot join Ray at {ray_address} ({str(error).splitlines()[0]}). On the head node, "
-            "give --ray-address auto or HOST:PORT, with RAY_AUTH_TOKEN set."
-        ) from None
+        raise _cannot_join(error, head, ray_address) from None
     signals.install()  # Ray has put its own handler on SIGTERM
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     if settings.chat_gpu and not _head_has_a_gpu(ray.nodes()):  # or chat would wait for ever
@@ -123,6 +118,21 @@ def _deployed(
             if head:
                 _save_running_jobs(head, signals, observer)
         ray.shutdown()
+
+
+def _cannot_join(error: Exception, head: Head | None, ray_address: str | None) -> Exception:
+    cause = str(error).partition("\n")[0] or type(error).__name__
+    if head is None:
+        return InputError(
+            f"Cannot join Ray at {ray_address} ({cause}). On the head node, "
+            "give --ray-address auto or HOST:PORT, with RAY_AUTH_TOKEN set."
+        )
+    if head.process.poll() is not None:
+        return _ended(head)
+    return ServiceError(
+        f"The service's own Ray runs, but cannot be joined ({cause}). "
+        f"Start the service again. {head.last_words()}"
+    )
 
 
 def _ended(head: Head) -> ServiceError:
