@@ -1,6 +1,7 @@
 import json
 import os
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -11,6 +12,26 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Each takes minutes. Begun last, one would run on while the other core had nothing to do.
+LONGEST_FILES = [
+    "e2e/test_service.py",
+    "e2e/test_simulated_cluster.py",
+    "e2e/test_private_ray.py",
+    "faults/test_faults.py",
+    "train/test_loop.py",
+    "client/test_on_a_cluster.py",
+    "serve/test_lifecycle.py",
+    "train/test_continuation.py",
+    "serve/test_nodes.py",
+    "train/step/test_nf4.py",
+]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    places = {Path(__file__).parent / name: place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.fixture(scope="session", autouse=True)
