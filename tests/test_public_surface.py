@@ -9,7 +9,7 @@ from typer.main import get_command
 
 import millpond
 from millpond.cli.app import app
-from millpond.client import Options
+from millpond.options import Options
 
 RELEASED = json.loads((Path(__file__).parent / "fixtures/public-surface.json").read_text())
 

@@ -3,11 +3,11 @@
 import logging
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, Self, TypedDict, Unpack
+from typing import Any, Self, Unpack
 from urllib.parse import quote
 
 from pydantic.alias_generators import to_camel
@@ -15,8 +15,9 @@ from pydantic.alias_generators import to_camel
 from millpond import parents
 from millpond.connection import Connection
 from millpond.downloads import download_outputs
-from millpond.graders import Graders, RewardModels, Rewards, with_graders_read
+from millpond.graders import with_graders_read
 from millpond.job_requests import at_rate, cap_of_each, recovery_request, require_enough_for_each
+from millpond.options import Data, Options
 from millpond.transfers import upload_file
 from millpond_platform.common.data_files import files_to_upload
 from millpond_platform.common.errors import (
@@ -36,11 +37,10 @@ from millpond_platform.results.comparison import (
 from millpond_platform.results.data_report import DataCheck
 from millpond_platform.results.job import Usage
 from millpond_platform.results.result import Result
-from millpond_platform.spec.job import Objective
-from millpond_platform.spec.methods import DpoLoss, GrpoLoss, MethodName
-from millpond_platform.spec.recipe import QUALIFY_GROUPS, AdapterMode, Optimizer
+from millpond_platform.spec.recipe import Optimizer
 from millpond_platform.spec.recipe_input import as_qualification
 from millpond_platform.spec.recovery import MAX_SECONDS
+from millpond_platform.spec.run_options import QUALIFY_GROUPS
 from millpond_platform.spec.schedule import Schedule
 from millpond_platform.spec.settings import settings_in
 from millpond_platform.wire.native import JobDetail, NamedJob, NamedJobPage, Quote, SubmittedJob
@@ -51,92 +51,11 @@ from millpond_platform.wire.openpond.job import EventPage, Job, JobEvent, JobLog
 
 __all__ = ["Client", "Job"]
 
-_OneFile = str | PathLike[str] | File
-Data = _OneFile | Sequence[_OneFile]
 _Draft = dict[str, Any]  # the JSON of a short request
 
 _JOBS = "/v1/millpond/jobs"
 _POLL_SECONDS = 1.0
 _MAX_OUTAGE_SECONDS = 300  # `watch` waits this long for the service, since jobs outlive a restart
-
-
-class Options(TypedDict, total=False):
-    """The flags of `millpond submit`, except that `chat_template` is the template's text."""
-
-    model: str
-    held_out: Data
-    kept_out: Data  # files whose rows are neither trained on nor scored
-    recipe: Mapping[str, Any]
-    name: str
-    max_seconds: int
-    retention_days: int
-    export_approved: bool
-    gpu: str
-    reuse: str
-    objective: Objective
-    idempotency_key: str
-    prompt_column: str | Sequence[str]
-    completion_column: str
-    encoding: str
-    chat_template: str
-    template_kwargs: Mapping[str, Any]
-    skip_bad_rows: bool
-    max_length: int
-    max_examples: int
-    method: MethodName
-    full: bool
-    beta: float
-    dpo_loss: DpoLoss
-    label_smoothing: float
-    sft_weight: float
-    desirable_weight: float
-    undesirable_weight: float
-    center_rewards: float
-    tie_weight: float
-    group_size: int
-    max_new_tokens: int
-    reply_tokens: int
-    temperature: float
-    top_p: float
-    kl: float
-    grpo_loss: GrpoLoss
-    iterations: int
-    clip_range: float
-    epochs: float
-    max_steps: int
-    batch_size: int
-    grad_accum: int
-    lr: float
-    lr_schedule: Literal["linear", "cosine", "constant"]
-    warmup_ratio: float
-    weight_decay: float
-    max_grad_norm: float
-    adam_beta1: float
-    adam_beta2: float
-    adam_epsilon: float
-    rank: int
-    alpha: float
-    rslora: bool
-    dropout: float
-    target_modules: str | Sequence[str]
-    seed: int
-    workers: Literal[1, 2]
-    zero: Literal[1, 2, 3]
-    offload: bool
-    precision: Literal["auto", "bf16", "fp32"]
-    quantize: Literal["nf4", "none"]
-    checkpoint_every: int
-    eval_every: int
-    publish: Literal["last", "best"]
-    samples: int
-    answer_regex: str
-    reward: Rewards  # FILE.py:FUNCTION, or the function itself
-    grader: Graders  # a file, or what it would hold
-    reward_model: RewardModels  # the job that trained it
-    reference: bool
-    deterministic: bool
-    resume_from: str
-    adapter_mode: AdapterMode
 
 
 class Client:

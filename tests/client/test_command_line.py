@@ -10,7 +10,7 @@ import pytest
 from typer.main import get_command
 
 from millpond.cli.app import app
-from millpond.client import Options
+from millpond.options import Options
 from millpond_platform.spec.settings import SETTINGS
 
 ROOT = Path(__file__).parents[2]

@@ -22,7 +22,7 @@ from millpond.cli.terminal import FAILED, Terminal
 from millpond.client import Client
 from millpond.installation import require_whole_product
 from millpond_platform.common.errors import InputError
-from millpond_platform.spec.recipe import MAX_QUALIFY_GROUPS, QUALIFY_GROUPS
+from millpond_platform.spec.run_options import MAX_QUALIFY_GROUPS, QUALIFY_GROUPS
 from millpond_platform.wire.openpond.estimate import Range
 
 

@@ -19,7 +19,8 @@ from millpond_platform.results.file_list import MODEL_LIST
 from millpond_platform.scheduler import deletion
 from millpond_platform.scheduler.service import Service
 from millpond_platform.spec.job import DataFile, JobData
-from millpond_platform.spec.recipe import MoreUploads, Recipe
+from millpond_platform.spec.recipe import Recipe
+from millpond_platform.spec.run_options import MoreUploads
 from millpond_platform.store import owned
 from millpond_platform.store.keys import Caller
 from millpond_platform.store.tables import DeletionRow, FileRow, JobRow, OutputRow, new_id

@@ -17,7 +17,7 @@ from millpond_platform.planning.sampling_memory import SamplingMemory
 from millpond_platform.planning.sizing import best_budget, largest_batch
 from millpond_platform.spec.execution import Execution, Rates
 from millpond_platform.spec.plan import Plan
-from millpond_platform.spec.recipe import RunOptions
+from millpond_platform.spec.run_options import RunOptions
 
 # Not the machine's own, which are timed: the same run must always get the same Execution.
 _USUAL_RATES = {

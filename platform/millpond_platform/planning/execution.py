@@ -15,7 +15,8 @@ from millpond_platform.planning.fallbacks import length_flags
 from millpond_platform.planning.memory import grader_bytes
 from millpond_platform.spec.execution import STEP_VERSION, Device, Execution, Hardware, Precision
 from millpond_platform.spec.plan import Plan
-from millpond_platform.spec.recipe import ResourceLimits, RunOptions
+from millpond_platform.spec.recipe import ResourceLimits
+from millpond_platform.spec.run_options import RunOptions
 
 
 def choose_execution(

@@ -18,7 +18,7 @@ from millpond_platform.planning.zero_memory import FlatMemory, ZeroMemory, is_fl
 from millpond_platform.spec.execution import Execution
 from millpond_platform.spec.graders import reward_models_in
 from millpond_platform.spec.plan import Plan
-from millpond_platform.spec.recipe import RunOptions
+from millpond_platform.spec.run_options import RunOptions
 from millpond_platform.spec.targets import EXPERTS
 
 # Python and the libraries on a CPU. On a GPU, what torch's allocator does not see: the context,

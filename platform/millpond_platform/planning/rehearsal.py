@@ -22,7 +22,7 @@ from millpond_platform.planning.work import Work
 from millpond_platform.runs.evaluation import questions_of
 from millpond_platform.spec.execution import STEP_VERSION, Execution, Hardware
 from millpond_platform.spec.plan import Plan
-from millpond_platform.spec.recipe import RunOptions
+from millpond_platform.spec.run_options import RunOptions
 
 DECODING_PASSES, COPIED_BYTES = 8, 256 << 20
 # A run with less to compute ends in about the time that it would take to rehearse it.

@@ -17,7 +17,7 @@ from millpond_platform.planning.order import qualifying_rows, rows_of, whole_epo
 from millpond_platform.runs.evaluation import rows_scored
 from millpond_platform.spec.graders import reward_models_in
 from millpond_platform.spec.plan import Plan
-from millpond_platform.spec.recipe import RunOptions
+from millpond_platform.spec.run_options import RunOptions
 
 _SHARES_OF_THE_LIMIT = (0, 1 / 64, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
 

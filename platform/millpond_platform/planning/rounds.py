@@ -9,7 +9,7 @@ from millpond_platform.packing.fast_paths import FastPath
 from millpond_platform.runs.evaluation import MIN_ROOM
 from millpond_platform.spec.execution import Execution
 from millpond_platform.spec.plan import Plan
-from millpond_platform.spec.recipe import RunOptions
+from millpond_platform.spec.run_options import RunOptions
 
 
 class Round(NamedTuple):

@@ -34,7 +34,8 @@ from millpond_platform.spec.execution import Execution
 from millpond_platform.spec.flags import omitted_at
 from millpond_platform.spec.methods import MethodName
 from millpond_platform.spec.plan import Plan
-from millpond_platform.spec.recipe import Recipe, RunOptions
+from millpond_platform.spec.recipe import Recipe
+from millpond_platform.spec.run_options import RunOptions
 from millpond_platform.system.storage import Storage
 
 MAX_ROWS_PACKED = 20_000

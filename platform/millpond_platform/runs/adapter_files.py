@@ -36,7 +36,8 @@ from millpond_platform.results.adapter import (
 )
 from millpond_platform.runs.tensor_files import Weights
 from millpond_platform.spec.plan import Parent, Plan
-from millpond_platform.spec.recipe import MAX_RANK, AdapterMode, Lora, Recipe
+from millpond_platform.spec.recipe import MAX_RANK, Lora, Recipe
+from millpond_platform.spec.run_options import AdapterMode
 from millpond_platform.spec.targets import (
     DOWN,
     EXPERTS,

@@ -15,7 +15,7 @@ from millpond_platform.grading.matching import SECONDS_TO_MATCH, answers
 from millpond_platform.packing.forest import CHOSEN, Example
 from millpond_platform.packing.samples import SampleRequest
 from millpond_platform.spec.plan import Plan
-from millpond_platform.spec.recipe import RunOptions
+from millpond_platform.spec.run_options import RunOptions
 
 _ROWS_PACKED_TOGETHER = 256
 MIN_ROOM = 1_024  # tokens: an untuned model often answers at many times the expected length

@@ -31,7 +31,8 @@ from millpond_platform.runs.tensor_files import Weights
 from millpond_platform.spec.execution import Execution
 from millpond_platform.spec.flags import omitted_at
 from millpond_platform.spec.plan import Plan, TokenCounts
-from millpond_platform.spec.recipe import BaseModelPin, ResourceLimits, RunOptions
+from millpond_platform.spec.recipe import BaseModelPin, ResourceLimits
+from millpond_platform.spec.run_options import RunOptions
 from millpond_platform.system.storage import Storage
 
 NODE_LABEL = "ray.io/node-id"

@@ -34,7 +34,7 @@ from millpond_platform.runs.evaluation import validation_steps
 from millpond_platform.spec.execution import Execution
 from millpond_platform.spec.graders import GraderSummary
 from millpond_platform.spec.plan import Plan
-from millpond_platform.spec.recipe import RunOptions
+from millpond_platform.spec.run_options import RunOptions
 
 _METRICS = {"step", "loss", "gradient_norm", "learning_rate", "tokens", "seconds"}
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from millpond_platform.common.documents import UNLESS_USED, Document
 from millpond_platform.packing.fast_paths import GPU_PATHS, LOGIT_CHUNK_ROWS, FastPath, usable
-from millpond_platform.spec.recipe import RunOptions
+from millpond_platform.spec.run_options import RunOptions
 
 Device = Literal["cpu", "cuda"]
 Precision = Literal["bf16", "fp32"]

@@ -10,15 +10,8 @@ from millpond_platform.spec.flags import omitted_at
 from millpond_platform.spec.graders import Grader, GraderSummary
 from millpond_platform.spec.job import JOB_ID
 from millpond_platform.spec.methods import METHODS, MethodName, MethodOptions
-from millpond_platform.spec.recipe import (
-    AdapterMode,
-    BaseModelPin,
-    Dataset,
-    Lora,
-    Optimizer,
-    OptimizerOptions,
-    Parameterization,
-)
+from millpond_platform.spec.recipe import BaseModelPin, Dataset, Lora, Optimizer, Parameterization
+from millpond_platform.spec.run_options import AdapterMode, OptimizerOptions
 from millpond_platform.spec.schedule import Schedule
 from millpond_platform.spec.targets import BUCKET_HEAD, SCORE_HEAD, Quantised, Ranks
 

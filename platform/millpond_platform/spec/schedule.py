@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
 
-from millpond_platform.spec.recipe import Optimizer, OptimizerOptions
+from millpond_platform.spec.recipe import Optimizer
+from millpond_platform.spec.run_options import OptimizerOptions
 
 _MAX_VALIDATIONS = 10
 

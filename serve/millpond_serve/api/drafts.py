@@ -23,8 +23,9 @@ from millpond_platform.spec.job import (
     ManualSelection,
     PhysicalPlacement,
 )
-from millpond_platform.spec.recipe import MoreUploads, Recipe
+from millpond_platform.spec.recipe import Recipe
 from millpond_platform.spec.recipe_input import complete_recipe, require_room_to_start
+from millpond_platform.spec.run_options import MoreUploads
 from millpond_platform.spec.settings import SETTINGS
 from millpond_platform.spec.translation import in_own_layout
 from millpond_platform.store import owned

@@ -13,8 +13,9 @@ from millpond_platform.common.errors import RequestError
 from millpond_platform.common.hashes import file_sha256
 from millpond_platform.scheduler import retention
 from millpond_platform.spec.methods import METHODS
-from millpond_platform.spec.recipe import QUALIFY_GROUPS, Recipe
+from millpond_platform.spec.recipe import Recipe
 from millpond_platform.spec.recipe_input import as_qualification, complete_recipe
+from millpond_platform.spec.run_options import QUALIFY_GROUPS
 from millpond_platform.spec.settings import SETTINGS, Setting
 from millpond_platform.store import owned
 from millpond_platform.store.tables import FileRow, JobRow

@@ -14,7 +14,7 @@ from millpond_platform.packing.forest import Example
 from millpond_platform.planning.execution import choose_execution
 from millpond_platform.planning.memory import Largest, MemoryModel
 from millpond_platform.spec.execution import Hardware
-from millpond_platform.spec.recipe import RunOptions
+from millpond_platform.spec.run_options import RunOptions
 from support.runs import CPU, prepare
 
 

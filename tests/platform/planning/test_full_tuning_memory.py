@@ -21,7 +21,7 @@ from millpond_platform.planning.fallbacks import (
 )
 from millpond_platform.runs.folder import Run
 from millpond_platform.spec.execution import Hardware
-from millpond_platform.spec.recipe import RunOptions
+from millpond_platform.spec.run_options import RunOptions
 from support.runs import prepare
 
 

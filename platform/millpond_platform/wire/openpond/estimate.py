@@ -20,7 +20,7 @@ from millpond_platform.common.documents import (
 from millpond_platform.common.hashes import canonical_hash
 from millpond_platform.results.job import Phase
 from millpond_platform.spec.job import GpuCount, GpuSelection
-from millpond_platform.spec.recipe import AdapterMode
+from millpond_platform.spec.run_options import AdapterMode
 from millpond_platform.wire.openpond.submission import Submission
 
 _Sentence = Annotated[str, trimmed(1_000)]

@@ -25,7 +25,7 @@ from millpond_platform.common.documents import (
     trimmed,
 )
 from millpond_platform.spec.job import GpuSelection, Objective
-from millpond_platform.spec.recipe import AdapterMode
+from millpond_platform.spec.run_options import AdapterMode
 from millpond_platform.wire.openpond.submission import BaseModelPreference, Method, RecipeDocument
 
 

@@ -12,7 +12,7 @@ from millpond_platform.common.units import assumed_price
 from millpond_platform.planning.work import PlannedJob
 from millpond_platform.results.data_report import Report, ShownText
 from millpond_platform.scheduler.service import read_inventory
-from millpond_platform.spec.recipe import QUALIFY_GROUPS
+from millpond_platform.spec.run_options import QUALIFY_GROUPS
 from millpond_platform.wire.native import Draft, Quote
 from millpond_platform.wire.openpond.estimate import Estimate
 from millpond_serve.api import drafts
