@@ -26,10 +26,10 @@ from millpond_platform.admission.admit import require_team
 from millpond_platform.common.documents import refusal_of
 from millpond_platform.common.errors import RequestError
 from millpond_platform.scheduler.service import Service
-from millpond_platform.store.keys import Caller, find_caller
+from millpond_platform.store.keys import Caller, find_caller, why_refused
 from millpond_platform.wire.openai.common import OpenAiError
 from millpond_platform.wire.openpond.job import ApiError
-from millpond_serve.api import native, operations
+from millpond_serve.api import all_teams, native, operations
 from millpond_serve.api.openai import chat, files, fine_tuning, fine_tuning_jobs, graders, uploads
 from millpond_serve.api.openpond import jobs, preparations, projects, training
 from millpond_serve.chat.queue import ChatQueue, Replies
@@ -91,12 +91,11 @@ class AuthMiddleware:
 
     async def _authenticate(self, headers: Headers) -> Caller:
         scheme, _, secret = headers.get("authorization", "").partition(" ")
-        caller = None
-        if scheme.lower() in ("bearer", "apikey"):
-            key = secret.strip().encode()
-            caller = await look_up(self._service, find_caller, key)
-        if caller is None:
-            fault = "This key is unknown or revoked" if secret else "The request has no key"
+        key = secret.strip().encode() if scheme.lower() in ("bearer", "apikey") else b""
+        if not (caller := await look_up(self._service, find_caller, key)):
+            fault = "The request has no key"
+            if secret:
+                fault = await look_up(self._service, why_refused, key)
             raise RequestError(
                 "unauthenticated",
                 f"{fault}. Send `Authorization: Bearer KEY`, with a key that the operator has "
@@ -128,7 +127,8 @@ def build_api(service: Service, replies: Replies) -> FastAPI:
     api.state.slow_threads, api.state.slow_calls = CapacityLimiter(1_000), Counter()
     api.state.grader_queue = graders.GraderQueue()
     like_openai = (files, uploads, fine_tuning, fine_tuning_jobs, graders, chat)
-    for module in (jobs, training, preparations, projects, *like_openai, native, operations):
+    own = (native, all_teams, operations)
+    for module in (jobs, training, preparations, projects, *like_openai, *own):
         error = OpenAiError if module in like_openai else ApiError
         api.include_router(module.router, responses={"default": {"model": error}})
     add_console(api)

@@ -8,6 +8,7 @@ def _dropped(table, *columns):
 
 
 UNDO = {
+    "0010": _dropped("keys", "expires_at"),
     "0009": [*_dropped("attempts", "warm_group_id", "turn"), "DROP TABLE idle_groups"],
     "0008": _dropped("attempts", "progress"),
     "0007": _dropped("jobs", "qualify_groups", "steps_skipped"),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import bindparam, delete, select
 
+from millpond_platform.common.documents import timestamp
 from millpond_platform.common.errors import InputError
 from millpond_platform.common.hashes import sha256
 from millpond_platform.store.database import Database
@@ -15,12 +16,17 @@ from millpond_platform.store.tables import KeyRow, SignInRow, new_id
 # A team's name is also a folder's and a header's value.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@+-]{0,99}")
 _KEYS = KeyRow.__table__.c
-_HOLDERS = select(_KEYS.team, _KEYS.user_id, _KEYS.is_operator).where(_KEYS.revoked_at.is_(None))
+_HOLDERS = select(_KEYS.team, _KEYS.user_id, _KEYS.is_operator).where(
+    _KEYS.revoked_at.is_(None), _KEYS.expires_at.is_(None) | (_KEYS.expires_at > bindparam("now"))
+)
 _CALLER = _HOLDERS.where(_KEYS.secret_hash == bindparam("hash"))
 _SIGNED_IN = _HOLDERS.join_from(KeyRow.__table__, SignInRow.__table__).where(
     SignInRow.token_hash == bindparam("hash"), SignInRow.expires_at > bindparam("now")
 )
 _KEY_ID = _CALLER.with_only_columns(_KEYS.id)
+_EXPIRY = select(_KEYS.expires_at).where(
+    _KEYS.secret_hash == bindparam("hash"), _KEYS.revoked_at.is_(None)
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,9 @@ def require_name(flag: str, name: str) -> None:
         )
 
 
-def create_key(database: Database, owner: Caller) -> tuple[str, KeyRow]:
+def create_key(
+    database: Database, owner: Caller, expires_at: float | None = None
+) -> tuple[str, KeyRow]:
     require_name("--team", owner.team)
     require_name("--user", owner.user)
     secret = f"mpk_{secrets.token_hex(32)}"
@@ -49,6 +57,7 @@ def create_key(database: Database, owner: Caller) -> tuple[str, KeyRow]:
         created_at=time.time(),
         secret_hash=sha256(secret.encode()),
         is_operator=owner.is_operator,
+        expires_at=expires_at,
     )
     with database.writing() as session:
         session.add(row)
@@ -71,15 +80,23 @@ def revoke_key(database: Database, id_or_secret: str) -> KeyRow:
 
 
 def find_caller(database: Database, secret: bytes) -> Caller | None:
-    found = database.rows(_CALLER, hash=sha256(secret))
+    found = database.rows(_CALLER, hash=sha256(secret), now=time.time())
     return Caller(*found[0]) if found else None
+
+
+def why_refused(database: Database, secret: bytes) -> str:
+    """Says what is wrong with a key that has no caller."""
+    for (expires_at,) in database.rows(_EXPIRY, hash=sha256(secret)):
+        if expires_at:
+            return f"This key expired at {timestamp(expires_at)[:19]}Z"
+    return "This key is unknown or revoked"
 
 
 def start_sign_in(database: Database, secret: bytes, seconds: float) -> str | None:
     """Returns a token that stands for the key for that long, or None if the key is not valid."""
-    if not (found := database.rows(_KEY_ID, hash=sha256(secret))):
-        return None
     token, now = secrets.token_hex(32), time.time()
+    if not (found := database.rows(_KEY_ID, hash=sha256(secret), now=now)):
+        return None
     row = SignInRow(token_hash=sha256(token.encode()), key_id=found[0].id, expires_at=now + seconds)
     with database.writing() as session:
         session.execute(delete(SignInRow).where(SignInRow.expires_at <= now))

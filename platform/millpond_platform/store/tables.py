@@ -80,6 +80,7 @@ class KeyRow(Owned):
     secret_hash: Mapped[str] = mapped_column(unique=True)
     is_operator: Mapped[bool]
     revoked_at: Mapped[float | None] = mapped_column(default=None)
+    expires_at: Mapped[float | None] = mapped_column(default=None)
 
 
 class SignInRow(Table):

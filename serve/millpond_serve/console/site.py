@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 
 from millpond_platform.common.errors import NotFoundError
-from millpond_platform.store.keys import end_sign_in, start_sign_in
+from millpond_platform.store.keys import end_sign_in, start_sign_in, why_refused
 from millpond_serve.console.auth import (
     COOKIE,
     LIFETIME_SECONDS,
@@ -17,18 +17,17 @@ from millpond_serve.console.auth import (
 )
 from millpond_serve.console.forms import Posted, texts, verified_form
 from millpond_serve.console.rendering import Refusal, redirect, render
-from millpond_serve.console.routes import job, job_list, new_job
+from millpond_serve.console.routes import all_teams, job, job_list, new_job
 from millpond_serve.web.routing import ASSETS, HOME
 
 _router = APIRouter()
 
 _OWN_PAGE = re.compile(rf"{HOME}(/[\w-]+)*(\?[!-~]*)?", re.ASCII)
-_UNKNOWN = Refusal(403, "This key is unknown or revoked. Ask the operator for a new one.", "key")
 
 
 def add_console(api: FastAPI) -> None:
     api.mount(ASSETS, StaticFiles(packages=[(__package__, "assets")]))
-    for router in (job_list.router, job.router, new_job.router, _router):
+    for router in (job_list.router, job.router, new_job.router, all_teams.router, _router):
         api.include_router(router, dependencies=[Depends(verified_form)], include_in_schema=False)
 
 
@@ -46,11 +45,13 @@ def show_sign_in(request: Request) -> Response:
 @_router.post(SIGN_IN)
 def sign_in(request: Request, form: Posted) -> Response:
     typed, database = texts(form), request.app.state.service.database
-    onward, key = _own_page(typed.get("next", "")), typed.get("key", "").strip()
-    if token := start_sign_in(database, key.encode(errors="replace"), LIFETIME_SECONDS):
+    onward = _own_page(typed.get("next", ""))
+    key = typed.get("key", "").strip().encode(errors="replace")
+    if token := start_sign_in(database, key, LIFETIME_SECONDS):
         _end_current(request)  # its cookie is replaced, so nobody could sign out of it later
         return with_session_cookie(request, redirect(onward), Session(token))
-    return render(request, "sign_in.html", _UNKNOWN, onward=onward)
+    message = f"{why_refused(database, key)}. Ask the operator for a new one."
+    return render(request, "sign_in.html", Refusal(403, message, "key"), onward=onward)
 
 
 @_router.post(f"{HOME}/sign-out")

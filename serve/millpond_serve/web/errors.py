@@ -28,6 +28,7 @@ _STATUSES = {
     "unauthenticated": 401,
     "insufficient_funds": 402,
     "team_mismatch": 403,
+    "operator_only": 403,
     "placement_owner_mismatch": 403,
     "not_job_owner": 403,
     "export_not_approved": 403,

@@ -71,7 +71,15 @@ async def _call(request: Request) -> Call:  # async, or FastAPI would call it in
     return Call(request)
 
 
+async def _operators_call(request: Request) -> Call:
+    if not (call := Call(request)).caller.is_operator:
+        message = "This needs an operator's key, which `millpond keys create --operator` makes."
+        raise RequestError("operator_only", message)
+    return call
+
+
 Calling = Annotated[Call, Depends(_call)]
+OperatorCalling = Annotated[Call, Depends(_operators_call)]  # refuses any other key
 
 
 class Router(APIRouter):

@@ -59,7 +59,10 @@ def test_nothing_of_another_team_can_be_seen_or_touched(pond, tiny, sums):
     ids["file"] = "model.safetensors"
     for method, path in routes(pond):
         url = path.format(**ids)
-        if "{" in path and method != "PUT":  # which would make a project of their own
+        if path.startswith("/v1/millpond/operator/"):
+            for member in (ann, cy):
+                assert refusal(member.http.request(method, url))[:2] == (403, "operator_only")
+        elif "{" in path and method != "PUT":  # which would make a project of their own
             body = (
                 control(prepared) | {"teamId": "blue"} if "prep" in path else {"expectedVersion": 1}
             )

@@ -1,6 +1,7 @@
 """The operator's commands. They work on the database itself, and need no key."""
 
 import shlex
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from millpond_platform.store.tables import KeyRow
 
 _DEFAULT = "default"
+_MAX_KEY_DAYS = 36_500
 _EXAMPLE = "millpond submit DATA --model HuggingFaceTB/SmolLM2-135M-Instruct --max-usd 1 --wait"
 
 
@@ -145,17 +147,27 @@ def create(
     team: Annotated[str, option("TEAM", "The team, whose members share jobs, files and projects.")],
     user: Annotated[str, option("USER", "The user who holds the key.")] = _DEFAULT,
     operator: Annotated[
-        bool, switch("--operator", "Let the key see every team's metrics and spend.")
+        bool, switch("--operator", "Let the key see and manage every team's jobs and spend.")
     ] = False,
+    expires_in_days: Annotated[
+        float | None, option("DAYS", "When the key stops working. [default: never]")
+    ] = None,
 ) -> None:
     """Create a key, and print it once."""
     from millpond_platform.store.keys import Caller, create_key
 
-    secret, row = create_key(_open_database(), Caller(team, user, operator))
+    if expires_in_days is not None and not 0 < expires_in_days <= _MAX_KEY_DAYS:
+        raise InputError(
+            f"--expires-in-days is {expires_in_days:g}. Give more than 0 and up to "
+            f"{_MAX_KEY_DAYS:,}, or leave it out for a key that does not expire."
+        )
+    expires_at = expires_in_days and time.time() + expires_in_days * 86_400
+    secret, row = create_key(_open_database(), Caller(team, user, operator), expires_at)
     if terminal.as_json:
         terminal.print_json({"key": secret} | _described(row))
     else:
-        terminal.note(f"{row.id}, for {user} of the team {team}. It is not shown again:")
+        until = f", until {timestamp(expires_at)[:19]}Z" if expires_at else ""
+        terminal.note(f"{row.id}, for {user} of the team {team}{until}. It is not shown again:")
         terminal.print(secret)
 
 
@@ -167,7 +179,7 @@ def list_all(terminal: Terminal) -> None:
     if terminal.as_json:
         terminal.print_json({"keys": described})
     else:
-        header = ["Key", "Team", "User", "Operator", "Created", "Revoked"]
+        header = ["Key", "Team", "User", "Operator", "Created", "Expires", "Revoked"]
         shown = {True: "yes", False: "", None: ""}
         terminal.print_table(header, ([shown.get(v, v) for v in one.values()] for one in described))
 
@@ -193,5 +205,6 @@ def _described(row: "KeyRow") -> dict[str, Any]:
         "userId": row.user,
         "operator": row.is_operator,
         "createdAt": timestamp(row.created_at),
+        "expiresAt": row.expires_at and timestamp(row.expires_at),
         "revokedAt": row.revoked_at and timestamp(row.revoked_at),
     }

@@ -1,0 +1,35 @@
+"""/v1/millpond/operator/jobs: every team's jobs, without their data, logs or outputs."""
+
+from typing import Annotated
+
+from fastapi import Query
+
+from millpond_platform.scheduler import all_teams
+from millpond_platform.wire.native import NamedJob, NamedJobPage
+from millpond_serve.api.native import named_view
+from millpond_serve.api.openpond.jobs import DEFAULT_PAGE, PageSize
+from millpond_serve.web.routing import OperatorCalling, Router
+
+router = Router(prefix="/v1/millpond/operator/jobs", tags=["For the operator"])
+
+
+@router.get("")
+def list_jobs_of_all_teams(
+    call: OperatorCalling,
+    team: Annotated[str | None, Query(description="Without it, every team's.")] = None,
+    unfinished: Annotated[bool, Query(description="Leave out the jobs that have ended.")] = False,
+    cursor: str | None = None,
+    limit: PageSize = DEFAULT_PAGE,
+) -> NamedJobPage:
+    """Lists the jobs of every team, newest first."""
+    with call.service.database.reading() as session:
+        rows, after = all_teams.page_of_jobs(
+            session, team, limit, cursor, only_unfinished=unfinished
+        )
+    return NamedJobPage(jobs=list(map(named_view, rows)), next_cursor=after)
+
+
+@router.post("/{job_id}/cancel")
+def cancel_job_of_any_team(call: OperatorCalling, job_id: str) -> NamedJob:
+    """Cancels the job. Its log tells its team which operator did so."""
+    return named_view(all_teams.cancel(call.service, call.caller, job_id))
