@@ -1,30 +1,26 @@
 """The Python client of the service."""
 
 import logging
-import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, Unpack
-from urllib.parse import quote
+from typing import Any, Unpack
 
 from pydantic.alias_generators import to_camel
 
 from millpond import parents
-from millpond.connection import Connection
-from millpond.downloads import download_outputs
 from millpond.graders import with_graders_read
-from millpond.job_requests import at_rate, cap_of_each, recovery_request, require_enough_for_each
+from millpond.job_client import JOBS, JobClient, JobRef
+from millpond.job_names import job_or_location
+from millpond.job_requests import at_rate, cap_of_each, require_enough_for_each
 from millpond.options import Data, Options
 from millpond.transfers import upload_file
 from millpond_platform.common.data_files import files_to_upload
 from millpond_platform.common.errors import (
-    ConflictError,
     MillpondError,
     NotFoundError,
-    ServiceError,
 )
 from millpond_platform.results.adapter import nothing_published
 from millpond_platform.results.comparison import (
@@ -36,29 +32,23 @@ from millpond_platform.results.comparison import (
 )
 from millpond_platform.results.data_report import DataCheck
 from millpond_platform.results.job import Usage
-from millpond_platform.results.result import Result
 from millpond_platform.spec.recipe import Optimizer
 from millpond_platform.spec.recipe_input import as_qualification
-from millpond_platform.spec.recovery import MAX_SECONDS
 from millpond_platform.spec.run_options import QUALIFY_GROUPS
 from millpond_platform.spec.schedule import Schedule
 from millpond_platform.spec.settings import settings_in
-from millpond_platform.wire.native import JobDetail, NamedJob, NamedJobPage, Quote, SubmittedJob
+from millpond_platform.wire.native import Quote, SubmittedJob
 from millpond_platform.wire.openai.files import File
 from millpond_platform.wire.openpond.catalog import Catalog
 from millpond_platform.wire.openpond.estimate import Estimate
-from millpond_platform.wire.openpond.job import EventPage, Job, JobEvent, JobLog, LogPage, Outputs
+from millpond_platform.wire.openpond.job import Job
 
 __all__ = ["Client", "Job"]
 
 _Draft = dict[str, Any]  # the JSON of a short request
 
-_JOBS = "/v1/millpond/jobs"
-_POLL_SECONDS = 1.0
-_MAX_OUTAGE_SECONDS = 300  # `watch` waits this long for the service, since jobs outlive a restart
 
-
-class Client:
+class Client(JobClient):
     """A client of the service. Its defaults are MILLPOND_URL, MILLPOND_API_KEY and MILLPOND_TEAM.
 
     `on_note` gets each note on the data, such as an ignored column, before a job is queued. By
@@ -73,17 +63,8 @@ class Client:
         *,
         on_note: Callable[[str], None] | None = None,
     ) -> None:
-        self._connection = Connection(url, api_key, team)
+        super().__init__(url, api_key, team)
         self._on_note = on_note or _log_note
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._connection.close()
 
     def gpus(self) -> Catalog:
         return self._connection.get(Catalog, "/v1/training/gpu-catalog")
@@ -163,120 +144,14 @@ class Client:
             undo.pop_all()
         return jobs
 
-    def compare(self, job_ids: Sequence[str], by: RankedBy | None = None) -> Comparison:
+    def compare(self, job_ids: Sequence[JobRef], by: RankedBy | None = None) -> Comparison:
         """Ranks jobs that were scored on the same held-out rows.
 
         By default GRPO's are ranked by reward, and the others by loss, or by accuracy if their
         losses cannot be compared.
         """
-        return compare([compared_job(self, one) for one in dict.fromkeys(job_ids)], by)
-
-    def job(self, job_id: str) -> Job:
-        return self._connection.get(Job, _route(job_id))
-
-    def describe(self, job_id: str) -> JobDetail:
-        """Returns the job with its name, owner, submission, estimate and actual times."""
-        return self._connection.get(JobDetail, _route(job_id, family="millpond"))
-
-    def jobs(self) -> Iterator[NamedJob]:
-        """Yields the team's jobs, newest first."""
-        page = self._connection.get(NamedJobPage, _JOBS)
-        yield from page.jobs
-        while page.next_cursor:
-            page = self._connection.get(NamedJobPage, _JOBS, cursor=page.next_cursor)
-            yield from page.jobs
-
-    def events(self, job_id: str, after: int = 0) -> list[JobEvent]:
-        return self._connection.get(EventPage, _route(job_id, "/events"), after=after).events
-
-    def logs(self, job_id: str, after: int = 0) -> list[JobLog]:
-        return self._connection.get(LogPage, _route(job_id, "/logs"), after=after).logs
-
-    def outputs(self, job_id: str) -> Outputs:
-        return self._connection.get(Outputs, _route(job_id, "/outputs"))
-
-    def result(self, job_id: str) -> Result:
-        """Returns the `result.json` of a job that has ended, with its losses and replies."""
-        return self._connection.get(Result, _route(job_id, "/outputs/result", "millpond"))
-
-    def metrics(self, job_id: str) -> bytes:
-        """Returns the `metrics.jsonl` of a job that has ended."""
-        route = _route(job_id, "/outputs/metrics", "millpond")
-        with self._connection.stream("GET", route) as reply:
-            return reply.read()
-
-    def watch(self, job_id: str) -> Iterator[tuple[Job, list[JobLog]]]:
-        """Yields the job and its new log lines, every second, until it has ended."""
-        lines_seen, answered_at = 0, None
-        while True:
-            try:
-                job = self.job(job_id)
-                lines = self.logs(job_id, lines_seen)
-            except ServiceError:
-                if answered_at is None or time.monotonic() - answered_at > _MAX_OUTAGE_SECONDS:
-                    raise
-            else:
-                yield job, lines
-                if job.state.is_terminal:
-                    return
-                lines_seen, answered_at = lines_seen + len(lines), time.monotonic()
-            time.sleep(_POLL_SECONDS)
-
-    def wait(self, job_id: str, timeout: float | None = None) -> Job:
-        """Returns the job once it has ended, in any state. A TimeoutError leaves it running."""
-        began = time.monotonic()
-        for job, _ in self.watch(job_id):
-            overdue = timeout is not None and time.monotonic() - began > timeout
-            if overdue and not job.state.is_terminal:
-                raise TimeoutError(f"{job_id} is still {job.state} after {timeout:g} seconds.")
-        return job
-
-    def cancel(self, job_id: str) -> Job:
-        return self._control(job_id, "/cancel")
-
-    def stop(self, job_id: str) -> Job:
-        """Ends the job after its current step, with an adapter or a model."""
-        return self._control(job_id, "/stop-after-group")
-
-    def recover(
-        self,
-        job_id: str,
-        *,
-        max_usd: float,
-        max_seconds: int = MAX_SECONDS,
-        checkpoint: str | None = None,
-        evaluation_only: bool = False,
-        evaluation_gpu: str | None = None,
-        idempotency_key: str | None = None,
-    ) -> Job:
-        """Queues a new job that resumes one that has ended.
-
-        `checkpoint` is a checkpoint's id or "best", and by default the last one.
-        """
-        if checkpoint == "best" and not (checkpoint := self.result(job_id).best_checkpoint):
-            message = f"{job_id} has no best checkpoint. Name none, to use the last one."
-            raise ConflictError("no_checkpoint", message)
-        asked = {
-            "idempotencyKey": idempotency_key or str(uuid.uuid4()),
-            "maximumSpendUsd": max_usd,
-            "maximumWallSeconds": max_seconds,
-            **({"mode": "evaluation_only"} if evaluation_only else {}),
-            **({"evaluationGpuType": evaluation_gpu} if evaluation_gpu else {}),
-        }
-        request = recovery_request(self.job(job_id), self.outputs(job_id), asked, checkpoint)
-        return self._connection.post(Job, _route(job_id, "/recover"), json=request)
-
-    def download(
-        self, job_id: str, out: str | PathLike[str], *, weights_only: bool = False
-    ) -> list[Path]:
-        """Writes `adapter/` or `model/`, `metrics.jsonl` and `result.json`, and verifies them."""
-        listed = self.outputs(job_id)
-        if not listed.receipt:
-            message = f"{job_id} has not ended. Wait for it, or end it with `millpond stop`."
-            raise ConflictError("job_not_finished", message)
-        if not listed.receipt.outputs:
-            raise ConflictError("no_outputs", f"{job_id} ended before it ran, so it has no files.")
-        return download_outputs(self._connection, listed, Path(out).expanduser(), weights_only)
+        unique = dict.fromkeys(map(self.resolve, job_ids))
+        return compare([compared_job(self, one) for one in unique], by)
 
     def _quote(self, drafts: list[_Draft], on_estimate: Callable[[Estimate], None] | None) -> Quote:
         """Prices every draft, passes on each of their notes once, and returns the first quote."""
@@ -288,24 +163,19 @@ class Client:
         return quotes[0]
 
     def _queue(self, draft: _Draft) -> Job:
-        return self._connection.post_idempotent(SubmittedJob, _JOBS, json=draft).job
+        return self._connection.post_idempotent(SubmittedJob, JOBS, json=draft).job
 
     def _cancel_quietly(self, job_id: str) -> None:
         with suppress(MillpondError):  # the caller needs the error that led to this
             self.cancel(job_id)
 
-    def _control(self, job_id: str, action: str) -> Job:
-        while True:  # a job changes its state only so many times
-            body = {"expectedVersion": self.job(job_id).version}
-            try:
-                return self._connection.post(Job, _route(job_id, action), json=body)
-            except ConflictError as error:
-                if error.code != "stale_version":
-                    raise
-
     def _draft(self, data: Data, max_usd: float, options: Options) -> _Draft:
         """Uploads the data and any parent, and returns the short request for them."""
-        settings = with_graders_read(options)
+        settings = with_graders_read(options, self._job_or_location)
+        if settings.get("reuse"):
+            settings["reuse"] = self.resolve(settings["reuse"])
+        if settings.get("resume_from") is not None:
+            settings["resume_from"] = self._job_or_location(settings["resume_from"])
         objective = settings.pop("objective", None) or None
         others = (settings.pop(split, None) or () for split in ("held_out", "kept_out"))
         train, held_out, kept_out = self._uploaded(data, *others)
@@ -336,6 +206,13 @@ class Client:
         draft["settings"] = {to_camel(key): value for key, value in settings.items()}
         return draft
 
+    def _job_or_location(self, given: JobRef | PathLike[str]) -> str:
+        if isinstance(given, PathLike):
+            return str(Path(given).absolute())
+        if isinstance(given, str):
+            return job_or_location(given, self.resolve)
+        return self.resolve(given)
+
     def _uploaded(self, *splits: Data) -> list[list[File]]:
         """Uploads the training, held-out and kept-out files. A folder stands for its data files."""
         sides = [[one] if isinstance(one, str | PathLike | File) else one for one in splits]
@@ -365,11 +242,6 @@ def _log_note(note: str) -> None:
     """Logs a note with control characters escaped, since it may quote a column's name."""
     printable = (one if one.isprintable() else ascii(one).strip("'") for one in note)
     logging.getLogger("millpond").warning("%s", "".join(printable))
-
-
-def _route(job_id: str, rest: str = "", family: str = "training") -> str:
-    name = quote(job_id.strip(), safe="", errors="replace").replace(".", "%2E") or "%20"
-    return f"/v1/{family}/jobs/{name}{rest}"
 
 
 def compared_job(client: Client, job_id: str) -> ComparedRun:

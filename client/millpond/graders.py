@@ -8,9 +8,12 @@ import symtable
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from millpond.job_client import JobRef
+from millpond.job_names import weighted_job
 from millpond_platform.common.errors import RecipeError
 from millpond_platform.spec.grader_input import (
     GraderJson,
@@ -28,19 +31,25 @@ _Reward = str | os.PathLike[str] | _Function
 _Grader = str | os.PathLike[str] | Mapping[str, Any]
 Rewards = _Reward | Sequence[_Reward | tuple[_Reward, float]]
 Graders = _Grader | Sequence[_Grader | tuple[_Grader, float]]
-RewardModels = str | Sequence[str | tuple[str, float]]
+RewardModels = JobRef | Sequence[JobRef | tuple[JobRef, float]]
+_Locate = Callable[[Any], str]
 
 _USE_A_FILE = "Put it in a file, and give FILE.py:FUNCTION."
 _LOCAL_KEYS = ("path", "imports")
 _FUTURE = "from __future__ import annotations"
 
 
-def with_graders_read(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the options with `graders` in place of `reward`, `grader` and `reward_model`."""
+def with_graders_read(options: Mapping[str, Any], locate: _Locate = str) -> dict[str, Any]:
+    """Returns the options with `graders` in place of `reward`, `grader` and `reward_model`.
+
+    `locate` returns the id of a reward model's job, or else its folder.
+    """
     settings = dict(options)
+    readers: dict[str, Callable[[Any], GraderJson]]
+    readers = {"reward": _reward, "grader": _grader, "reward_model": partial(_reward_model, locate)}
     graders = [
         read(one) | weight
-        for key, read in (("reward", _reward), ("grader", _grader), ("reward_model", _reward_model))
+        for key, read in readers.items()
         for one, weight in _weighted(settings.pop(key, None))
     ]
     if graders:
@@ -87,8 +96,9 @@ def _grader(given: Any) -> GraderJson:
     return grader_of(dict(given) if isinstance(given, Mapping) else given, "grader", "grader")
 
 
-def _reward_model(given: Any) -> GraderJson:
-    return read_reward_model(str(given))
+def _reward_model(locate: _Locate, given: Any) -> GraderJson:
+    location = weighted_job(given, locate) if isinstance(given, str) else locate(given)
+    return read_reward_model(location)
 
 
 def _reward(given: Any) -> GraderJson:

@@ -5,6 +5,7 @@ from os import PathLike
 from typing import Any, Literal, TypedDict
 
 from millpond.graders import Graders, RewardModels, Rewards
+from millpond.job_client import JobRef
 from millpond_platform.spec.job import Objective
 from millpond_platform.spec.methods import DpoLoss, GrpoLoss, MethodName
 from millpond_platform.spec.run_options import AdapterMode
@@ -26,7 +27,7 @@ class Options(TypedDict, total=False):
     retention_days: int
     export_approved: bool
     gpu: str
-    reuse: str
+    reuse: JobRef
     objective: Objective
     idempotency_key: str
     prompt_column: str | Sequence[str]
@@ -89,5 +90,5 @@ class Options(TypedDict, total=False):
     reward_model: RewardModels  # the job that trained it
     reference: bool
     deterministic: bool
-    resume_from: str
+    resume_from: JobRef | PathLike[str]
     adapter_mode: AdapterMode

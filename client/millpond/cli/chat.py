@@ -17,6 +17,7 @@ from millpond.cli.flags import option
 from millpond.cli.terminal import Terminal, literal
 from millpond.connection import Connection
 from millpond.installation import require_whole_product
+from millpond.job_names import job_or_location, needs_no_lookup
 from millpond_platform.common.documents import parse
 from millpond_platform.common.errors import InputError, MillpondError, NotFoundError, ServiceError
 from millpond_platform.common.parsing import parse_json
@@ -43,7 +44,7 @@ def chat(
         str,
         typer.Argument(
             metavar="JOB_OR_DIR",
-            help="A job id, a run folder, or a fine-tuned or base model's name.",
+            help="A job's name or id, a run folder, or a fine-tuned or base model's name.",
         ),
     ],
     system: Annotated[str | None, option("TEXT", "The system prompt.")] = None,
@@ -70,6 +71,7 @@ def chat(
     is_interactive = sys.stdin.isatty() and not terminal.as_json
     if sys.stdin.isatty() and terminal.as_json:
         terminal.note("Type the message, and end it with Ctrl-D.")
+    target = _job_or_model(terminal, target)
     opening = [{"role": "system", "content": system}] if system else []
     asked = {"role": "user", "content": "" if is_interactive else _piped()}
     settings = {"temperature": temperature, "top_p": top_p, "seed": seed, "max_tokens": max_tokens}
@@ -90,6 +92,19 @@ def chat(
         terminal.print_json(Completion.of(target, replier(request)).model_dump())
     else:
         _show(terminal, replier, request)
+
+
+def _job_or_model(terminal: Terminal, target: str) -> str:
+    """Returns the id of the job that is meant, if one is. The service's own models come first."""
+    if _is_on_the_service(target) or needs_no_lookup(target):
+        return target
+    if _NAME.fullmatch(target) and os.environ.get("MILLPOND_API_KEY"):
+        with suppress(NotFoundError):
+            _of_the_service(terminal, target)
+            return target
+    if (found := job_or_location(target)) != target:
+        terminal.note(f"{target} is {found}.")
+    return found
 
 
 def _is_on_the_service(target: str) -> bool:

@@ -12,6 +12,7 @@ import typer
 
 from millpond.cli.help import COSTS, DATA, GRADERS, HARDWARE, HEADINGS
 from millpond.installation import require_whole_product
+from millpond.job_names import job_or_location, weighted_job
 from millpond.parents import inherited
 from millpond_platform.common.data_files import Columns, DataPaths, check_reading
 from millpond_platform.common.errors import InputError, RecipeError
@@ -35,7 +36,11 @@ _METAVARS = {int: "N", float: "X"}
 _GRADER_FLAGS: dict[str, tuple[str, str, Callable[[str], GraderJson]]] = {
     "reward": ("FILE.py:FUNCTION", "A reward function, as TRL or verl takes it.", read_reward),
     "grader": ("FILE", "A grader of OpenAI's, or OpenPond's graders.json.", read_grader),
-    "reward_model": ("JOB_OR_DIR", "A reward model that Millpond trained.", read_reward_model),
+    "reward_model": (
+        "JOB_OR_DIR",
+        "A reward model that Millpond trained.",
+        lambda text: read_reward_model(weighted_job(text)),
+    ),
 }
 
 Handler = Callable[..., int | None]  # a command's function, which may return an exit status
@@ -177,7 +182,7 @@ def with_data_flags(
                 data=DataPaths(data, held_out or ()),
                 recipe_file=arguments.pop("recipe_file"),
                 is_check=is_check,
-                parent=arguments.pop("parent"),
+                parent=(parent := arguments.pop("parent")) and job_or_location(parent),
                 rates=_rates(values.pop("lr"), sweeps=sweeps),
                 settings={name: value for name, value in values.items() if value is not None},
             )

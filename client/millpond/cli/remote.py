@@ -31,7 +31,9 @@ from millpond_platform.common.units import usd
 from millpond_platform.spec.recovery import MAX_SECONDS
 from millpond_platform.wire.openpond.estimate import Estimate
 
-JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
+JobId = Annotated[
+    str, typer.Argument(metavar="JOB", help="The job's name, its id, or the start of its id.")
+]
 Wait = Annotated[bool, switch("--wait", "Show the job's progress until it ends.")]
 Reuse = Annotated[
     str | None, option("JOB", "Run only on the machine that ran that job.", under=HARDWARE)

@@ -12,6 +12,7 @@ from millpond.cli.terminal import Terminal
 from millpond.cli.tracker import Tracker
 from millpond.client import Client, compared_job
 from millpond.installation import require_whole_product
+from millpond.job_names import job_or_location
 from millpond.parents import is_job
 from millpond_platform.results import comparison
 
@@ -29,6 +30,7 @@ def download(
     if tensorboard:
         require_whole_product("--tensorboard", "Or read the same figures in metrics.jsonl.")
     client = connect(terminal)
+    job_id = client.resolve(job_id)
     tracker = Tracker(terminal) if mlflow else None
     terminal.status("Downloading")
     paths = client.download(job_id, out)
@@ -49,7 +51,8 @@ def download(
 def compare(
     terminal: Terminal,
     names: Annotated[
-        list[str], typer.Argument(metavar="JOB_OR_DIR...", help="Job ids, or run folders.")
+        list[str],
+        typer.Argument(metavar="JOB_OR_DIR...", help="Jobs' names or ids, or run folders."),
     ],
     by: Annotated[
         Literal["loss", "accuracy", "reward", "answer", "toolCall", "json", "exact"] | None,
@@ -64,7 +67,8 @@ def compare(
 
     It shows each run's difference from the best, with a 95% confidence interval.
     """
-    ranking = comparison.compare([_compared(name) for name in dict.fromkeys(names)], by)
+    unique = dict.fromkeys(map(job_or_location, names))
+    ranking = comparison.compare([_compared(name) for name in unique], by)
     if terminal.as_json:
         terminal.print_json(ranking.model_dump(mode="json"))
     else:

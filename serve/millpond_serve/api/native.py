@@ -26,6 +26,7 @@ from millpond_platform.scheduler.redaction import without_graders
 from millpond_platform.spec.methods import MethodName
 from millpond_platform.spec.recipe import Parameterization
 from millpond_platform.store import owned
+from millpond_platform.store.job_names import named_job
 from millpond_platform.store.owned import shown_page
 from millpond_platform.store.tables import (
     AttemptRow,
@@ -118,6 +119,13 @@ def list_named_jobs(
     """Lists the team's jobs with their names and owners, newest first."""
     rows, after = shown_page(call.service.database, call.team, limit, cursor)
     return NamedJobPage(jobs=list(map(named_view, rows)), next_cursor=after)
+
+
+@router.get("/job-lookup")
+def look_up_job(call: Calling, name: str) -> NamedJob:
+    """Returns the team's only job with this name, or whose id starts so. Several are refused."""
+    with call.service.database.reading() as session:
+        return named_view(named_job(session, call.team, name, "name"))
 
 
 @router.get("/jobs/{job_id}")

@@ -14,6 +14,7 @@ from millpond.cli.flags import DataFlags
 from millpond.cli.local import tuned_models
 from millpond.cli.terminal import Terminal
 from millpond.client import Client
+from millpond.job_names import job_or_location
 from millpond_platform.common.errors import FolderError, InputError
 from millpond_platform.results.adapter import ONLY_QUALIFIED, PLAN_FILE, is_qualification
 from millpond_platform.results.comparison import ComparedRun, epochs_trained
@@ -34,7 +35,7 @@ _MAX_CONTEXT_TOKENS, _DEFAULT_REPLY_TOKENS = 1 << 20, 4_096
 @contextmanager
 def adapter_of(name: str) -> Iterator[str]:
     """Yields the location of an adapter or a model. A job's is downloaded to a temporary folder."""
-    if not parents.is_job(name):
+    if not parents.is_job(name := job_or_location(name)):
         yield name
         return
     with Client() as client, tempfile.TemporaryDirectory() as scratch:

@@ -28,7 +28,9 @@ def with_gguf_type(args: list[str], parser: Any) -> list[str]:
 
 def export(
     terminal: Terminal,
-    name: Annotated[str, typer.Argument(metavar="JOB_OR_DIR", help="A job id, or a run folder.")],
+    name: Annotated[
+        str, typer.Argument(metavar="JOB_OR_DIR", help="A job's name or id, or a run folder.")
+    ],
     out: Annotated[Path, option("DIR", "The folder to write, which must be new or empty.")],
     merged: Annotated[bool, switch("--merged", "Merge the adapter into its model.")] = False,
     gguf: Annotated[
