@@ -1,6 +1,7 @@
 """Millpond: self-hosted fine-tuning on Ray. `Client` talks to a running service."""
 
 from millpond.client import Client, Job
+from millpond.options import Options
 from millpond_platform.common.errors import (
     ConflictError,
     InputError,
@@ -18,5 +19,6 @@ __all__ = [
     "Job",
     "MillpondError",
     "NotFoundError",
+    "Options",
     "ServiceError",
 ]

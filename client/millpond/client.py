@@ -11,13 +11,16 @@ from typing import Any, Unpack
 from pydantic.alias_generators import to_camel
 
 from millpond import parents
+from millpond.connection import reworded
 from millpond.graders import with_graders_read
 from millpond.job_client import JOBS, JobClient, JobRef
 from millpond.job_names import job_or_location
 from millpond.job_requests import at_rate, cap_of_each, require_enough_for_each
+from millpond.keywords import expanded, in_python_words, read_options
 from millpond.options import Data, Options
 from millpond.transfers import upload_file
 from millpond_platform.common.data_files import files_to_upload
+from millpond_platform.common.display import printable
 from millpond_platform.common.errors import (
     MillpondError,
     NotFoundError,
@@ -64,14 +67,14 @@ class Client(JobClient):
         on_note: Callable[[str], None] | None = None,
     ) -> None:
         super().__init__(url, api_key, team)
-        self._on_note = on_note or _log_note
+        self._on_note = lambda note: (on_note or _log_note)(self._reword(note))
 
     def gpus(self) -> Catalog:
         return self._connection.get(Catalog, "/v1/training/gpu-catalog")
 
     def upload(self, path: str | PathLike[str]) -> File:
         """Uploads a file, unless the team has already uploaded the same one under this name."""
-        return upload_file(self._connection, Path(path))
+        return upload_file(self._connection, expanded(path))
 
     def check(self, data: Data, *, show: int = 0, **options: Unpack[Options]) -> DataCheck:
         """Tokenizes the data on the service, and returns the report, with `show` rows decoded."""
@@ -150,8 +153,14 @@ class Client(JobClient):
         By default GRPO's are ranked by reward, and the others by loss, or by accuracy if their
         losses cannot be compared.
         """
+        if isinstance(job_ids, JobRef):
+            raise TypeError("`compare` takes a list of jobs, as in compare([first, second]).")
         unique = dict.fromkeys(map(self.resolve, job_ids))
-        return compare([compared_job(self, one) for one in unique], by)
+        with reworded(self._reword):
+            return compare([compared_job(self, one) for one in unique], by)
+
+    def _reword(self, message: str) -> str:
+        return in_python_words(message)
 
     def _quote(self, drafts: list[_Draft], on_estimate: Callable[[Estimate], None] | None) -> Quote:
         """Prices every draft, passes on each of their notes once, and returns the first quote."""
@@ -171,11 +180,19 @@ class Client(JobClient):
 
     def _draft(self, data: Data, max_usd: float, options: Options) -> _Draft:
         """Uploads the data and any parent, and returns the short request for them."""
-        settings = with_graders_read(options, self._job_or_location)
+        with reworded(self._reword):
+            return self._short_request(data, max_usd, self._settings(options))
+
+    def _settings(self, options: Options) -> dict[str, Any]:
+        """Checks the keywords, reads the files that they name, and looks up their jobs."""
+        settings = with_graders_read(read_options(options), self._job_or_location)
         if settings.get("reuse"):
             settings["reuse"] = self.resolve(settings["reuse"])
         if settings.get("resume_from") is not None:
             settings["resume_from"] = self._job_or_location(settings["resume_from"])
+        return settings
+
+    def _short_request(self, data: Data, max_usd: float, settings: dict[str, Any]) -> _Draft:
         objective = settings.pop("objective", None) or None
         others = (settings.pop(split, None) or () for split in ("held_out", "kept_out"))
         train, held_out, kept_out = self._uploaded(data, *others)
@@ -208,7 +225,7 @@ class Client(JobClient):
 
     def _job_or_location(self, given: JobRef | PathLike[str]) -> str:
         if isinstance(given, PathLike):
-            return str(Path(given).absolute())
+            return str(expanded(given).absolute())
         if isinstance(given, str):
             return job_or_location(given, self.resolve)
         return self.resolve(given)
@@ -240,8 +257,7 @@ def parent_settings(client: Client, name: str) -> dict[str, Any]:
 
 def _log_note(note: str) -> None:
     """Logs a note with control characters escaped, since it may quote a column's name."""
-    printable = (one if one.isprintable() else ascii(one).strip("'") for one in note)
-    logging.getLogger("millpond").warning("%s", "".join(printable))
+    logging.getLogger("millpond").warning("%s", printable(note))
 
 
 def compared_job(client: Client, job_id: str) -> ComparedRun:
@@ -253,5 +269,5 @@ def compared_job(client: Client, job_id: str) -> ComparedRun:
     schedule = Schedule(detail.training_rows, Optimizer.model_validate(recipe["optimizer"]))
     epochs = epochs_trained(schedule, result, job.rollout_progress.groups_completed)
     return ComparedRun(
-        job.id, job.state, result, settings_in(recipe), job.accrued_spend_usd, epochs
+        job.id, job.state, result, settings_in(recipe), job.accrued_spend_usd, epochs, detail.name
     )

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from millpond.json_values import as_json
 from millpond_platform.common.errors import (
     ConflictError,
     HubUnavailableError,
@@ -20,6 +21,7 @@ from millpond_platform.common.errors import (
     RequestError,
     ServiceError,
 )
+from millpond_platform.common.messages import Message
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -44,8 +46,27 @@ def _retried(send: Callable[[], _Model]) -> _Model:
     return send()
 
 
+@contextmanager
+def reworded(reword: Callable[[str], str]) -> Iterator[None]:
+    """Rewords the message of any refusal that is raised within."""
+    try:
+        yield
+    except InputError as error:
+        error.message = Message(reword(str(error)))
+        raise
+
+
 class Connection:
-    def __init__(self, url: str | None, api_key: str | None, team: str | None) -> None:
+    """`reword` is given each refusal's message, to name settings as this caller knows them."""
+
+    def __init__(
+        self,
+        url: str | None,
+        api_key: str | None,
+        team: str | None,
+        reword: Callable[[str], str] = str,
+    ) -> None:
+        self._reword = reword
         self.url = (url or os.environ.get("MILLPOND_URL") or DEFAULT_URL).strip().rstrip("/")
         key = (api_key or os.environ.get("MILLPOND_API_KEY", "")).strip()
         team = (team or os.environ.get("MILLPOND_TEAM", "")).strip()
@@ -72,6 +93,9 @@ class Connection:
 
     def post(self, model: type[_Model], path: str, **content: Any) -> _Model:
         """Posts, and tries again while the service is too busy, since it has then done nothing."""
+        if "json" in content:
+            with reworded(self._reword):
+                content["json"] = as_json(content["json"])
         deadline = time.monotonic() + _MAX_BUSY_SECONDS
         while True:
             try:
@@ -130,7 +154,7 @@ class Connection:
             is_hub = code == HubUnavailableError.code
             return HubUnavailableError(message) if is_hub else ServiceError(message)
         kind = {404: NotFoundError, 409: ConflictError}.get(response.status_code, RequestError)
-        return kind(code, message, field)
+        return kind(code, self._reword(message), field)
 
     def _unexpected_reply(self, response: httpx.Response) -> ServiceError:
         return ServiceError(

@@ -9,11 +9,13 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from millpond.job_client import JobRef
 from millpond.job_names import weighted_job
+from millpond.json_values import as_json
 from millpond_platform.common.errors import RecipeError
 from millpond_platform.spec.grader_input import (
     GraderJson,
@@ -81,8 +83,8 @@ def _weighted(given: Any) -> Iterator[tuple[Any, dict[str, float]]]:
     match given:
         case None:
             pass
-        case (one, int(weight) | float(weight)):
-            yield one, {"weight": weight}
+        case (one, Real() as weight):
+            yield one, {"weight": as_json(weight, "weight")}
         case [*several]:
             for one in several:
                 yield from _weighted(one)

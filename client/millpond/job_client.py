@@ -5,11 +5,12 @@ import uuid
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from millpond.connection import Connection
 from millpond.downloads import download_outputs
 from millpond.job_requests import recovery_request
+from millpond.json_values import as_json
 from millpond_platform.common.errors import ConflictError, ServiceError
 from millpond_platform.results.result import Result
 from millpond_platform.spec.job import JOB_ID
@@ -29,7 +30,7 @@ class JobClient:
     """Reads and controls the jobs of a team. Each method takes a job as `resolve` does."""
 
     def __init__(self, url: str | None, api_key: str | None, team: str | None) -> None:
-        self._connection = Connection(url, api_key, team)
+        self._connection = Connection(url, api_key, team, self._reword)
 
     def __enter__(self) -> Self:
         return self
@@ -141,14 +142,16 @@ class JobClient:
         if checkpoint == "best" and not (checkpoint := self.result(job_id).best_checkpoint):
             message = f"{job_id} has no best checkpoint. Name none, to use the last one."
             raise ConflictError("no_checkpoint", message)
-        asked = {
+        asked: dict[str, Any] = {
             "idempotencyKey": idempotency_key or str(uuid.uuid4()),
             "maximumSpendUsd": max_usd,
             "maximumWallSeconds": max_seconds,
             **({"mode": "evaluation_only"} if evaluation_only else {}),
             **({"evaluationGpuType": evaluation_gpu} if evaluation_gpu else {}),
         }
-        request = recovery_request(self.job(job_id), self.outputs(job_id), asked, checkpoint)
+        request = recovery_request(
+            self.job(job_id), self.outputs(job_id), as_json(asked), checkpoint
+        )
         return self._connection.post(Job, self._route(job_id, "/recover"), json=request)
 
     def download(
@@ -163,6 +166,10 @@ class JobClient:
         if not listed.receipt.outputs:
             raise ConflictError("no_outputs", f"{job_id} ended before it ran, so it has no files.")
         return download_outputs(self._connection, listed, Path(out).expanduser(), weights_only)
+
+    def _reword(self, message: str) -> str:
+        """Returns a refusal or a note with the names that this client's user has for settings."""
+        return message
 
     def _control(self, job_id: JobRef, action: str) -> Job:
         job_id = self.resolve(job_id)

@@ -16,12 +16,12 @@ Data = _OneFile | Sequence[_OneFile]
 
 
 class Options(TypedDict, total=False):
-    """The flags of `millpond submit`, except that `chat_template` is the template's text."""
+    """The flags of `millpond submit` as keywords."""
 
-    model: str
+    model: str | PathLike[str]
     held_out: Data
     kept_out: Data  # files whose rows are neither trained on nor scored
-    recipe: Mapping[str, Any]
+    recipe: Mapping[str, Any] | str | PathLike[str]
     name: str
     max_seconds: int
     retention_days: int
@@ -33,7 +33,7 @@ class Options(TypedDict, total=False):
     prompt_column: str | Sequence[str]
     completion_column: str
     encoding: str
-    chat_template: str
+    chat_template: str | PathLike[str]  # its text, its file, or a model that has it
     template_kwargs: Mapping[str, Any]
     skip_bad_rows: bool
     max_length: int

@@ -67,8 +67,8 @@ def adapter_folder(location: str) -> Folder:
     if (run := _holding(location, "adapter", ["result.json"])) and is_qualification(run):
         raise ParentError(f"{location} {ONLY_QUALIFIED}")
     raise ParentError(
-        f"{location} holds no {WEIGHTS_FILE}. Give a job's id, the folder of a finished run, or "
-        "its adapter's or model's folder."
+        f"{location} holds no {WEIGHTS_FILE}. Give a job's name or id, the folder of a finished "
+        "run, or its adapter's or model's folder."
     )
 
 

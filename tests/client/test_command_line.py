@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+from os import PathLike
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
@@ -38,6 +39,8 @@ def test_the_client_has_an_option_for_each_setting():
         annotation = Options.__annotations__[name]
         if setting.choices:
             assert set(get_args(annotation)) == set(setting.choices), name
+        elif name in ("model", "chat_template"):
+            assert annotation == str | PathLike[str], name
         elif setting.type in (int, float, bool, str) and get_origin(annotation) is not Literal:
             assert annotation is setting.type, name
 

@@ -11,13 +11,12 @@ from typing import Annotated, Any
 import typer
 
 from millpond.cli.help import COSTS, DATA, GRADERS, HARDWARE, HEADINGS
-from millpond.installation import require_whole_product
 from millpond.job_names import job_or_location, weighted_job
+from millpond.keywords import template_named
 from millpond.parents import inherited
 from millpond_platform.common.data_files import Columns, DataPaths, check_reading
 from millpond_platform.common.errors import InputError, RecipeError
 from millpond_platform.common.progress import Observer
-from millpond_platform.common.template_files import local_template
 from millpond_platform.spec.grader_input import (
     GraderJson,
     named_apart,
@@ -113,7 +112,7 @@ class DataFlags:
         """Builds the recipe, at the lowest rate. `parent` has the parent's settings."""
         given: dict[str, Any] = self.settings | {"lr": min(self.rates, default=None)}
         if name := given.get("chat_template"):
-            given["chat_template"] = local_template(name) or _template_on_hub(name)
+            given["chat_template"] = template_named(name)
         if parent and not self.recipe_file:
             given = inherited(parent, given) | given
         build = functools.partial(
@@ -138,13 +137,6 @@ class DataFlags:
         columns = Columns(own.prompt_column, own.completion_column, recipe.method)
         check_reading(columns, own.encoding)
         return recipe
-
-
-def _template_on_hub(name: str) -> str:
-    require_whole_product(f"Fetching the chat template of {name}", "Or give a Jinja file.")
-    from millpond_platform.models.hub import find_template
-
-    return find_template(name)
 
 
 def with_terminal(command: Handler) -> Handler:

@@ -51,6 +51,7 @@ def show_job(terminal: Terminal, client: Client, job: Job, *, with_samples: bool
     cap = detail.submission["budget"]["maximumSpendUsd"]
     facts = {
         "Job": f"{job.id}  {detail.name}",
+        "Model": detail.model,
         "Method": training_title(detail.method, is_full=detail.is_full),
         "State": _state(job),
         "Steps": _steps(job),
@@ -101,25 +102,29 @@ def show_jobs(terminal: Terminal, found: list[NamedJob], limit: int) -> None:
         page = JobPage(jobs=[named.job for named in listed], next_cursor=cursor)
         terminal.print_json(page.model_dump())
     elif listed:
-        header = ["Job", "Name", "User", "State", "Steps", "Spend", "Submitted"]
         rows = [*map(_row, listed)]
-        if any(named.method != "sft" or named.is_full for named in listed):
-            header.insert(2, "Method")
-            for row, named in zip(rows, listed, strict=True):
-                row.insert(2, training_title(named.method, is_full=named.is_full))
-        terminal.print_table(header, rows)
+        terminal.print_table(list(rows[0]), (list(row.values()) for row in rows))
         if has_more:
             terminal.note("There are more jobs. Raise --limit to see them.")
     else:
         terminal.note("Your team has no jobs yet. Start one with `millpond submit`.")
 
 
-def _row(named: NamedJob) -> list[str]:
+def _row(named: NamedJob) -> dict[str, str]:
     job = named.job
     place = f" #{job.queue.position}" if job.queue and job.queue.position else ""
-    submitted = f"{datetime.fromisoformat(job.created_at).astimezone():%Y-%m-%d %H:%M}"
-    spend = usd(job.accrued_spend_usd)
-    return [job.id, named.name, named.user_id, job.state + place, _steps(job), spend, submitted]
+    return {
+        "Job": job.id,
+        "Name": named.name,
+        "Method": training_title(named.method, is_full=named.is_full),
+        "Model": named.model or "",
+        "User": named.user_id,
+        "State": job.state + place,
+        "Steps": _steps(job),
+        "Loss": "" if named.loss is None else f"{named.loss:.4f}",
+        "Spend": usd(job.accrued_spend_usd),
+        "Submitted": f"{datetime.fromisoformat(job.created_at).astimezone():%Y-%m-%d %H:%M}",
+    }
 
 
 def _state(job: Job) -> str:

@@ -48,8 +48,13 @@ Objective = Annotated[
 ]
 
 
+class _CommandClient(Client):
+    def _reword(self, message: str) -> str:
+        return message  # which names the flags
+
+
 def connect(terminal: Terminal) -> Client:
-    return terminal.enter_context(Client(on_note=terminal.note))
+    return terminal.enter_context(_CommandClient(on_note=terminal.note))
 
 
 def upload_inputs(client: Client, terminal: Terminal, flags: DataFlags) -> dict[str, Any]:

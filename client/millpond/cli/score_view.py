@@ -4,18 +4,9 @@ from rich.text import Text
 
 from millpond.cli.terminal import Terminal, literal
 from millpond_platform.common.text import counted
-from millpond_platform.common.units import usd
-from millpond_platform.results.comparison import FIGURE_NAMES, Comparison, Standing
+from millpond_platform.results.comparison import FIGURE_NAMES, Comparison
+from millpond_platform.results.comparison_table import table_of
 from millpond_platform.results.result import TABLE_HEADER, Result
-from millpond_platform.results.scores import (
-    METRIC_NAMES,
-    METRICS,
-    nats,
-    percent,
-    points,
-    reward,
-    reward_change,
-)
 from millpond_platform.spec.methods import METHODS
 
 PROMPT_TAIL = 300
@@ -66,32 +57,8 @@ def show_scores(terminal: Terminal, result: Result, *, is_full: bool) -> None:
 
 def show_comparison(terminal: Terminal, ranking: Comparison) -> None:
     runs = ranking.runs
-    settings = list(dict.fromkeys(key for run in runs for key in run.settings))
-    metrics = [metric for metric in METRICS if any(metric in run.scores for run in runs)]
-    in_words = {"loss": nats, "reward": reward_change}.get(ranking.by, points)
-    has_loss = not all(METHODS[run.method].samples for run in runs)
-    has_reward = any(run.reward for run in runs)
-    has_accuracy = any(run.accuracy for run in runs)
-
-    def row(run: Standing) -> list[str]:
-        return [
-            str(run.place or "-"),
-            run.name,
-            run.state,
-            *(_setting(run.settings.get(key, "")) for key in settings),
-            f"{run.published_step:,}" if run.published_step else "",
-            "" if run.spend_usd is None else usd(run.spend_usd),
-            *["" if run.loss is None else f"{run.loss:.4f}"] * has_loss,
-            *[reward(run.reward) if run.reward else ""] * has_reward,
-            *[percent(run.accuracy) if run.accuracy else ""] * has_accuracy,
-            *(f"{run.scores[one].value:.0%}" if one in run.scores else "" for one in metrics),
-            in_words(run.behind_first) if run.behind_first else "",
-        ]
-
-    header = ["#", "Run", "State", *settings, "Step", "Spend"]
-    header += ["Loss"] * has_loss + ["Reward"] * has_reward + ["Accuracy"] * has_accuracy
-    header += [*(METRIC_NAMES[one] for one in metrics), "Against the first (95%)"]
-    terminal.print_table(header, map(row, runs))
+    header, *lines = table_of(ranking)
+    terminal.print_table(header, lines)
     rows = counted(ranking.held_out_rows, f"held-out {METHODS[runs[0].method].row}")
     summary = f"\nRanked by {FIGURE_NAMES[ranking.by].lower()}, on the same {rows}."
     others = [run for run in runs if run.place and run.place > 1]
@@ -103,11 +70,3 @@ def show_comparison(terminal: Terminal, ranking: Comparison) -> None:
     terminal.print(summary)
     if ranking.note:
         terminal.print(ranking.note)
-
-
-def _setting(value: object) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, list):
-        return ",".join(value)
-    return f"{value:g}" if isinstance(value, float) else str(value)

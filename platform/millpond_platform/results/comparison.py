@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from millpond_platform.common.display import Readable, Rows
 from millpond_platform.common.documents import Document, Text
 from millpond_platform.common.errors import InputError
 from millpond_platform.common.messages import say
@@ -13,6 +14,7 @@ from millpond_platform.results.comparability import (
     require_same_rows,
     why_losses_differ,
 )
+from millpond_platform.results.comparison_table import table_of
 from millpond_platform.results.result import HeldOutRows, Result
 from millpond_platform.results.scores import (
     METRIC_NAMES,
@@ -52,6 +54,7 @@ class ComparedRun(NamedTuple):
     settings: dict[str, Any]  # by their flags
     spend_usd: float | None = None
     epochs: float | None = None  # that were trained, which a limit, a cap or a stop makes fewer
+    job_name: str | None = None  # `name` is then the job's id
 
 
 class Standing(Document):
@@ -67,14 +70,28 @@ class Standing(Document):
     method: MethodName = omitted_at("sft")
     accuracy: Accuracy | None = omitted_at(None)
     reward: Interval | None = omitted_at(None)
+    job_name: str | None = omitted_at(None)
 
 
-class Comparison(Document):
+class Comparison(Readable, Document):
     by: RankedBy
     held_out_sha256: str
     held_out_rows: int
     runs: list[Standing]
     note: Text | None = omitted_at(None)  # why the losses cannot be compared
+
+    def _facts(self) -> dict[str, object]:
+        first = self.runs[0]
+        return {
+            "First": f"{first.job_name} ({first.name})" if first.job_name else first.name,
+            "Runs": len(self.runs),
+            "Ranked by": FIGURE_NAMES[self.by].lower(),
+            "Held-out rows": f"{self.held_out_rows:,}",
+            "Note": self.note,
+        }
+
+    def _rows(self) -> Rows:
+        return table_of(self)
 
 
 class _Figures(NamedTuple):
@@ -251,6 +268,7 @@ def _standing(one: ComparedRun, differing: set[str], place: int | None = None) -
         published_step=result.published_step if result else None,
         settings={key: value for key, value in one.settings.items() if key in differing},
         spend_usd=one.spend_usd,
+        job_name=one.job_name,
         method=result.method if result else one.settings.get("method", "sft"),
         accuracy=result.held_out_accuracy if result else None,
         reward=result.held_out_reward.after if result and result.held_out_reward else None,

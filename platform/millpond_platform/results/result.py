@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from millpond_platform.common.display import Readable, Rows
 from millpond_platform.common.documents import UNLESS_USED, Document, Text
 from millpond_platform.common.errors import MillpondError
 from millpond_platform.results.rollouts import Qualification
@@ -174,7 +175,7 @@ class _Outcome(Document):
     method: MethodName = omitted_at("sft")
 
 
-class Result(Findings, _Outcome):
+class Result(Readable, Findings, _Outcome):
     held_out_losses: tuple[HeldOutLoss, ...]
     best_step: int | None = None
     best_loss: float | None = None
@@ -196,6 +197,19 @@ class Result(Findings, _Outcome):
 
     def reward_at(self, step: int | None) -> float | None:
         return next((one.reward for one in self.held_out_rewards if one.step == step), None)
+
+    def _facts(self) -> dict[str, object]:
+        return {
+            "Status": self.status,
+            "Error": self.error and self.error.message,
+            "Steps": f"{self.steps:,} of {self.planned_steps:,}",
+            "Published step": self.published_step,
+            "Held-out loss": None if self.final_loss is None else f"{self.final_loss:.4f}",
+            "Verdict": self.qualification and self.qualification.verdict,
+        }
+
+    def _rows(self) -> Rows:
+        return [TABLE_HEADER, *self.table()]
 
 
 class ScoredReply(Document):

@@ -90,7 +90,7 @@ def read_reward_model(text: str) -> GraderJson:
         location = str(folder.resolve())
     elif not ("://" in location or JOB_ID.fullmatch(location)):
         message = (
-            "{--reward-model} is {location!r:.200}, which is no folder and no job's id. Name a run "
+            "{--reward-model} is {location!r:.200}, which is no folder and no job. Name a run "
             "of {--method} reward_model."
         )
         raise RecipeError(say(message, location=location))

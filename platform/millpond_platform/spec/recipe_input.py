@@ -82,7 +82,7 @@ def build_recipe(
     is_check: bool = False,
     qualify_groups: int | None = None,
 ) -> Recipe:
-    given = _read(file) if file else None
+    given = read_recipe_file(file) if file else None
     if qualify_groups is not None:
         given = as_qualification(given, qualify_groups)
     return complete_recipe(given, str(file), flags, notify, is_check=is_check)
@@ -233,7 +233,7 @@ def require_room_to_start(recipe: Recipe) -> None:
         ).at("recipe.resourceLimits.memoryBytes")
 
 
-def _read(file: Path) -> dict[str, Any]:
+def read_recipe_file(file: Path) -> dict[str, Any]:
     if not isinstance(document := read_document(file, "recipe"), dict):
         raise RecipeError(f"{file} holds no recipe: it needs keys such as lora and optimizer.")
     return with_files_read(document, file.parent)

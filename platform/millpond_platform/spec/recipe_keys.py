@@ -70,7 +70,7 @@ OTHER_NAMES = {
     "millpond.zero": "deepspeed zero_stage",
 }
 # Names that mean something else in TRL's GRPOConfig than in its other configs.
-_UNDER_GRPO = {
+UNDER_GRPO = {
     "beta": "millpond.kl",
     "epsilon": "millpond.clipRange",
     "loss_type": "millpond.grpoLoss",
@@ -98,7 +98,7 @@ def unknown_keys(recipe: Mapping[Any, Any]) -> Iterator[tuple[str, str]]:
     paths |= {name: ".".join(one.path) for name, one in SETTINGS.items()}
     paths |= {name: path for path, names in OTHER_NAMES.items() for name in names.split()}
     if recipe.get("method") == "grpo" or "num_generations" in recipe:
-        paths |= _UNDER_GRPO
+        paths |= UNDER_GRPO
     elsewhere = _suggestions(paths) | {
         plain_key(name): advice for advice, names in _ADVICE.items() for name in names.split()
     }

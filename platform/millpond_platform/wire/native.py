@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, Field, RootModel, StrictBool, Tag
 
+from millpond_platform.common.display import Readable
 from millpond_platform.common.documents import (
     Amount,
     Count,
@@ -16,7 +17,7 @@ from millpond_platform.common.documents import (
 )
 from millpond_platform.spec.flags import omitted_at
 from millpond_platform.spec.job import GpuSelection
-from millpond_platform.spec.methods import MethodName
+from millpond_platform.spec.methods import MethodName, training_title
 from millpond_platform.spec.recipe import Parameterization
 from millpond_platform.wire.openpond.estimate import Estimate, EstimateRequest
 from millpond_platform.wire.openpond.job import Job
@@ -71,7 +72,7 @@ class SubmittedJob(Document):
     notes: list[str]  # on the data and the caps
 
 
-class NamedJob(Document):
+class NamedJob(Readable, Document):
     """A job with its name, owner and method, which the protocol's job has no room for."""
 
     name: str
@@ -79,10 +80,21 @@ class NamedJob(Document):
     job: Job
     method: MethodName = omitted_at("sft")
     parameterization: Parameterization = omitted_at("lora")
+    model: str | None = omitted_at(None)
+    loss: float | None = omitted_at(None)  # on the held-out rows, once the job has ended
 
     @property
     def is_full(self) -> bool:
         return self.parameterization == "full"
+
+    def _facts(self) -> dict[str, object]:
+        return {
+            "Name": self.name,
+            "Model": self.model,
+            "Method": training_title(self.method, is_full=self.is_full),
+            **self.job._facts(),
+            "Held-out loss": None if self.loss is None else f"{self.loss:.4f}",
+        }
 
 
 class NamedJobPage(Document):

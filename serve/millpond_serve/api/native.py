@@ -23,6 +23,7 @@ from millpond_platform.scheduler.finishing import NOT_CHARGED, TIME_SPENT, TOO_L
 from millpond_platform.scheduler.lifecycle import billed_seconds
 from millpond_platform.scheduler.outputs import RECEIPT_PATH, listed_file
 from millpond_platform.scheduler.redaction import without_graders
+from millpond_platform.scheduler.summaries import read_summaries
 from millpond_platform.spec.methods import MethodName
 from millpond_platform.spec.recipe import Parameterization
 from millpond_platform.store import owned
@@ -118,7 +119,8 @@ def list_named_jobs(
 ) -> NamedJobPage:
     """Lists the team's jobs with their names and owners, newest first."""
     rows, after = shown_page(call.service.database, call.team, limit, cursor)
-    return NamedJobPage(jobs=list(map(named_view, rows)), next_cursor=after)
+    with call.service.database.reading() as session:
+        return NamedJobPage(jobs=summarized(session, rows), next_cursor=after)
 
 
 @router.get("/job-lookup")
@@ -179,6 +181,12 @@ def named_view(job: JobRow) -> NamedJob:
     )
 
 
+def summarized(session: Session, jobs: list[JobRow]) -> list[NamedJob]:
+    """Returns the jobs with their names, models and losses."""
+    summaries = read_summaries(session, jobs)
+    return [named_view(job).model_copy(update=summaries[job.id]._asdict()) for job in jobs]
+
+
 def detail_view(session: Session, job: JobRow) -> JobDetail:
     documents = session.get_one(JobDocumentsRow, job.id)
     attempts = list(session.scalars(select(AttemptRow).filter_by(job_id=job.id)))
@@ -194,7 +202,7 @@ def detail_view(session: Session, job: JobRow) -> JobDetail:
     if not job.is_exportable:  # a bundle's graders hold the rows that their fixtures name
         recipe = without_graders(recipe, "millpond")
     return JobDetail(
-        **dict(named_view(job)),
+        **dict(summarized(session, [job])[0]),
         submission=documents.submission,
         recipe=recipe,
         training_rows=documents.planned["plan"]["train"]["rows"],

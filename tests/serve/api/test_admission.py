@@ -210,7 +210,7 @@ def test_bad_rows_refuse_a_job_in_the_users_own_names_unless_skipped(pond, tmp_p
         "prompt_column": "Frage",
         "completion_column": "Antwort",
     }
-    with pytest.raises(InputError, match=r"^my rows.csv is not UTF-8.*--encoding"):
+    with pytest.raises(InputError, match=r"^my rows.csv is not UTF-8.*`encoding`"):
         pond.ann.client.submit(data, **options)
     with pytest.raises(InputError, match=r"1 row is bad.*\n  my rows.csv, line 3: has 1 cell"):
         pond.ann.client.submit(data, encoding="cp1252", **options)
@@ -337,7 +337,7 @@ def test_a_check_lists_bad_rows_and_shows_no_row_that_may_not_be_exported(pond, 
 def test_a_run_that_does_not_fit_is_refused(pond, sums):
     pond.ray.hardware = dataclasses.replace(pond.ray.hardware, memory_bytes=1 << 20)
     pond.tick()
-    with pytest.raises(InputError, match=r"needs about .* lower --max-length"):
+    with pytest.raises(InputError, match=r"needs about .* lower `max_length`"):
         pond.ann.client.submit(sums, model="tiny", max_usd=1)
 
 

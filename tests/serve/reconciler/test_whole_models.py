@@ -105,7 +105,7 @@ def test_no_file_leaves_without_export_approved(pond, finished, tmp_path):
     for file in ("adapter/model.safetensors", "checkpoint/weights-00001.safetensors"):
         reply = pond.ann.http.get(f"/v1/millpond/jobs/{job.id}/outputs/{file}")
         assert refusal(reply)[1] == "export_not_approved"
-    with pytest.raises(InputError, match="exportApproved false"):
+    with pytest.raises(InputError, match="`export_approved` false"):
         pond.ann.client.download(job.id, tmp_path)
 
 

@@ -64,8 +64,8 @@ def compared_folder(location: str) -> ComparedRun:
     folder = RunFolder(location)
     if not (result := folder.result()) and not folder.exists():
         raise FolderError(
-            f"{location} holds no result.json. Give a job's id, or the --out of `millpond train` "
-            "or `millpond download`."
+            f"{location} holds no result.json. Give a job's name or id, or the --out of "
+            "`millpond train` or `millpond download`."
         )
     state = result.status if result else "unfinished"
     plan, pattern = _plan_and_answer_regex(folder)

@@ -1,9 +1,11 @@
 """A request for an estimate, and the estimate."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictStr
 
+from millpond_platform.common.display import Readable
 from millpond_platform.common.documents import (
     Absent,
     Amount,
@@ -18,6 +20,7 @@ from millpond_platform.common.documents import (
     trimmed,
 )
 from millpond_platform.common.hashes import canonical_hash
+from millpond_platform.common.units import duration, price
 from millpond_platform.results.job import Phase
 from millpond_platform.spec.job import GpuCount, GpuSelection
 from millpond_platform.spec.run_options import AdapterMode
@@ -174,7 +177,7 @@ class Review(Wire):
     token: Annotated[StrictStr, between(1, 8_192)]
 
 
-class Estimate(Wire):
+class Estimate(Readable, Wire):
     schema_version: Literal["openpond.trainingEstimate.v1"]
     id: ShortId
     team_id: ShortId
@@ -197,3 +200,20 @@ class Estimate(Wire):
     assumptions: _Sentences
     unknowns: _Sentences
     review: Review
+
+    def _facts(self) -> dict[str, object]:
+        gpu, cost, time = self.gpu.resolved, self.cost, self.execution_seconds
+        return {
+            "Model": self.configuration.model_id,
+            "GPU type": gpu and gpu.availability_id,
+            "Steps": self.configuration.groups,
+            "Time": _with_range(duration, time.expected, time.planning_range),
+            "Cost": _with_range(price, cost.expected_usd, cost.planning_range_usd),
+            "Recommended cap": price(cost.recommended_maximum_usd),
+        }
+
+
+def _with_range(
+    words: Callable[[float | None], str], expected: float | None, ends: Range | None
+) -> str:
+    return words(expected) + (f" ({words(ends.low)} to {words(ends.high)})" if ends else "")

@@ -2,7 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
+from millpond_platform.common.display import Readable
 from millpond_platform.common.documents import UNLESS_USED, Count, Document, Ref, VersionedRef, Wire
+from millpond_platform.common.units import usd
 from millpond_platform.results.job import Level, Output, Receipt, State
 from millpond_platform.results.result import EvaluationKind
 from millpond_platform.spec.recovery import Recovery
@@ -32,7 +34,7 @@ class StepProgress(Document):
     optimizer_updates_skipped: int = 0
 
 
-class Job(Document):
+class Job(Readable, Document):
     schema_version: Literal["openpond.trainingJob.v2"] = "openpond.trainingJob.v2"
     id: str
     team_id: str
@@ -54,6 +56,16 @@ class Job(Document):
     created_at: str
     updated_at: str
     completed_at: str | None
+
+    def _facts(self) -> dict[str, object]:
+        steps = self.rollout_progress
+        return {
+            "Id": self.id,
+            "State": self.state if self.state.is_terminal else f"{self.state} ({self.phase})",
+            "Steps": f"{steps.groups_completed:,} of {steps.groups_target:,}",
+            "Spend": usd(self.accrued_spend_usd),
+            "Reason": self.terminal_reason,
+        }
 
 
 class JobPage(Document):

@@ -17,7 +17,7 @@ from millpond_platform.results.scores import METRICS
 from millpond_platform.spec.settings import settings_in
 from millpond_platform.store import owned
 from millpond_platform.store.tables import JobRow
-from millpond_serve.api.native import named_view
+from millpond_serve.api.native import summarized
 from millpond_serve.console.chart import MAX_RUNS
 from millpond_serve.console.reading import Run, read_result, read_run
 from millpond_serve.console.rendering import render
@@ -33,7 +33,7 @@ def list_jobs(call: Calling, after: str | None = None) -> Response:
     with call.service.database.reading() as session:
         paging = owned.Paging(PAGE_SIZE, after, "after")
         jobs, older = owned.page(session, JobRow, call.team, paging)
-    named = list(map(named_view, jobs))
+        named = summarized(session, jobs)
     is_busy = not all(State(job.state).is_terminal for job in jobs)
     shown = {"jobs": jobs, "after": after, "older": older, "is_busy": is_busy, "named": named}
     return render(call.request, "job_list.html", None, max_runs=MAX_RUNS, **shown)
