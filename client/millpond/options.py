@@ -83,6 +83,8 @@ class Options(TypedDict, total=False):
     checkpoint_every: int
     eval_every: int
     publish: Literal["last", "best"]
+    early_stopping: int
+    early_stopping_delta: float
     samples: int
     answer_regex: str
     reward: Rewards  # FILE.py:FUNCTION, or the function itself

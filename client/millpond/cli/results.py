@@ -55,7 +55,7 @@ def compare(
         typer.Argument(metavar="JOB_OR_DIR...", help="Jobs' names or ids, or run folders."),
     ],
     by: Annotated[
-        Literal["loss", "accuracy", "reward", "answer", "toolCall", "json", "exact"] | None,
+        Literal[comparison.RANKED_BY] | None,
         option(
             "METRIC",
             f"What to rank by: {', '.join(comparison.RANKED_BY)}. "

@@ -30,6 +30,7 @@ from millpond_platform.pricing.offerings import Offering
 from millpond_platform.pricing.options import ranked
 from millpond_platform.results.events import Stepped
 from millpond_platform.results.job import RecoveryPrice, State
+from millpond_platform.results.result import EARLY_STOP
 from millpond_platform.runs.checkpoints import Checkpoint, Checkpoints, names_by_step
 from millpond_platform.runs.output_manifest import StoredCheckpoint
 from millpond_platform.scheduler import deletion
@@ -191,6 +192,8 @@ def why_nothing_to_train(job: JobRow) -> str | None:
         return "It is a qualification, which trains nothing. Submit a job to train."
     if (job.terminal_reason or "").startswith(f"{NoSignalError.code}:"):
         return "Its rewards gave no signal, and would give none again. Submit a job with changes."
+    if (job.terminal_reason or "").startswith(f"{EARLY_STOP}:"):
+        return say("Early stopping would end it again. To train it further, submit with {--from}.")
     if job.state == State.SUCCEEDED and job.steps_done == job.steps_planned:
         return say("The job has run all its steps. To train it further, submit with {--from}.")
     return None

@@ -6,11 +6,12 @@ import re
 import time
 from collections import Counter
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import regex
 
-from millpond_platform.chat.reply_formats import read_calls, split_calls, without_thought
+from millpond_platform.chat.reply_formats import Call, read_calls, split_calls, without_thought
 from millpond_platform.common.errors import RecipeError
 from millpond_platform.common.messages import say
 from millpond_platform.results.scores import Metric
@@ -25,15 +26,29 @@ _CALL_OPENING = re.compile(
 )
 
 
-def judge(expected: str, generated: str) -> dict[Metric, bool]:
-    """Returns whether the generated reply passes each metric that applies to the expected one."""
+def judge(expected: str, generated: str, *, has_tools: bool = False) -> dict[Metric, bool]:
+    """Returns whether the generated reply passes each metric that applies to the expected one.
+
+    `has_tools` says that other rows call tools, so that calling none is a choice here.
+    """
     wanted, given = _answer_in(expected), _answer_in(generated)
     passed: dict[Metric, bool] = {"exact": given == wanted}
     if calls := _calls(wanted):
-        passed["toolCall"] = _calls(given) == calls
-    elif _is_json(wanted):
+        made = _calls(given)
+        passed |= {"toolCall": Counter(made) == Counter(calls), "toolUsed": bool(made)}
+        if all(call.name for call in calls):
+            passed["toolName"] = _same(made, calls, "name")
+            passed["toolArguments"] = _same(made, calls, "arguments")
+        return passed
+    if _is_json(wanted):
         passed["json"] = _is_json(given)
+    if has_tools:
+        passed["toolAvoided"] = not _calls(given)
     return passed
+
+
+def calls_a_tool(reply: str) -> bool:
+    return bool(_calls(_answer_in(reply)))
 
 
 def answers(pattern: str, replies: Sequence[str]) -> list[str | None]:
@@ -77,16 +92,20 @@ def _is_json(text: str) -> bool:
     return isinstance(_parsed(text), dict | list)
 
 
-def _calls(text: str) -> Counter[str]:
-    """Returns a text's tool calls, without their order, ids, spacing or order of arguments."""
+def _same(made: list[Call], wanted: list[Call], part: str) -> bool:
+    return Counter(map(attrgetter(part), made)) == Counter(map(attrgetter(part), wanted))
+
+
+def _calls(text: str) -> list[Call]:
+    """Returns a text's tool calls, without their ids, spacing or order of arguments."""
     parsed, calls = _parsed(text), []
     if isinstance(parsed, dict):
         calls = read_calls(text, [{"name": parsed.get("name")}])
     elif parsed is None and (opening := _CALL_OPENING.search(text)):
         calls = split_calls(text, [])[1]
         if not calls:  # an unknown format, or a broken call
-            return Counter([" ".join(text[opening.start() :].split())])
-    return Counter(json.dumps([name, _parsed(given)], sort_keys=True) for name, given in calls)
+            return [Call("", " ".join(text[opening.start() :].split()))]
+    return [Call(name, json.dumps(_parsed(given), sort_keys=True)) for name, given in calls]
 
 
 def _parsed(text: str) -> Any:

@@ -52,6 +52,9 @@ METHOD_METRICS = (
 REWARD_PART = "reward/"  # before a grader's name, in the key of its own mean score
 
 
+EARLY_STOP = "early_stopping"  # begins the terminal reason of a job that it ended
+
+
 class Failure(Document):
     code: str
     message: Text
@@ -189,6 +192,7 @@ class Result(Readable, Findings, _Outcome):
     held_out_rewards: tuple[HeldOutReward, ...] = omitted_at(())  # in place of the losses
     grading: Grading | None = omitted_at(None)
     qualification: Qualification | None = omitted_at(None)
+    early_stop: str | None = omitted_at(None)  # why, if early stopping ended the run
 
     @property
     def best_reward(self) -> float | None:

@@ -9,11 +9,17 @@ from millpond_platform.common.documents import Document
 _Z = 1.959964
 _T_BY_FREEDOM = {1: 12.706, 2: 4.303, 3: 3.182}  # where the series is too rough
 
-Metric = Literal["answer", "toolCall", "json", "exact"]
+Metric = Literal[
+    "answer", "toolCall", "toolUsed", "toolName", "toolArguments", "toolAvoided", "json", "exact"
+]
 METRICS: tuple[Metric, ...] = get_args(Metric)
 METRIC_NAMES: dict[Metric, str] = {
     "answer": "Right answer",
     "toolCall": "Right tool call",
+    "toolUsed": "Called when it should",
+    "toolName": "Right function",
+    "toolArguments": "Right arguments",
+    "toolAvoided": "No needless call",
     "json": "Valid JSON",
     "exact": "Exact match",
 }
@@ -75,6 +81,11 @@ def loss_change(
     squares = math.fsum((one - mean * size) ** 2 for one, size in zip(changes, tokens, strict=True))
     reach = _student(count - 1) * math.sqrt(squares * count / (count - 1)) / sum(tokens)
     return Interval(value=mean, low=mean - reach, high=mean + reach)
+
+
+def loss_reach(rows: int) -> float:
+    """Returns that interval's half-width, in standard deviations of the rows' changes."""
+    return _student(rows - 1) / math.sqrt(rows)
 
 
 def _student(freedom: int) -> float:

@@ -14,6 +14,7 @@ from millpond_platform.data.tokens import Tokens
 from millpond_platform.grading.matching import SECONDS_TO_MATCH, answers
 from millpond_platform.packing.forest import CHOSEN, Example
 from millpond_platform.packing.samples import SampleRequest
+from millpond_platform.runs.certainty import ENOUGH_FOR_A_RATE, too_few_rows
 from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.run_options import RunOptions
 
@@ -21,7 +22,7 @@ _ROWS_PACKED_TOGETHER = 256
 MIN_ROOM = 1_024  # tokens: an untuned model often answers at many times the expected length
 _USUAL_UNTUNED_REPLY = 128
 _LOOP_TOKENS = 128
-_MAX_PARTS_OF_AN_EPOCH, _MIN_STEPS_PER_PART = 4, 5
+_MAX_PARTS_OF_AN_EPOCH, _MAX_PARTS_TO_STOP_EARLY, _MIN_STEPS_PER_PART = 4, 20, 5
 _ROWS_TRAINED_PER_ROW_SCORED = 4  # which keeps validation to about a tenth of the time
 
 
@@ -39,11 +40,14 @@ def validation_steps(plan: Plan, settings: RunOptions) -> set[int]:
         return set(range(every, schedule.steps, every))
     trained = schedule.rows_seen * (plan.method_options.group_size if plan.samples else 1)
     parts = min(
-        _MAX_PARTS_OF_AN_EPOCH,
+        _MAX_PARTS_TO_STOP_EARLY if settings.early_stopping else _MAX_PARTS_OF_AN_EPOCH,
         schedule.steps // _MIN_STEPS_PER_PART,
         trained // (_ROWS_TRAINED_PER_ROW_SCORED * scored),
     )
-    return schedule.epoch_ends() or {schedule.steps * part // parts for part in range(1, parts)}
+    spread = {schedule.steps * part // parts for part in range(1, parts)}
+    if settings.early_stopping:
+        return max(schedule.epoch_ends(), spread, key=len)
+    return schedule.epoch_ends() or spread
 
 
 def rows_scored(plan: Plan, settings: RunOptions) -> int:
@@ -109,14 +113,11 @@ def check_evaluation(
     plan: Plan, settings: RunOptions, held_out: Tokens, tokenizer: Any, observer: Observer
 ) -> None:
     """Refuses evaluation settings that the held-out rows cannot serve."""
-    if settings.publish == "best":
+    if settings.needs_validations:
         require_validations(plan, settings)
     questions = questions_of(held_out, settings.samples)
-    if held_out.rows and len(questions) < settings.samples and not settings.qualify_groups:
-        rows = counted(
-            len(questions), "true held-out row" if plan.method == "kto" else "held-out row"
-        )
-        observer.note(f"Replies are scored on only {rows}.")
+    if not settings.qualify_groups:
+        _note_what_is_measured(plan, settings, len(questions), observer)
     if settings.answer_regex and not plan.samples:
         expected = [
             tokenizer.decode(until_stop(question.expected, plan.stop_token_ids))
@@ -126,15 +127,46 @@ def check_evaluation(
             _check_pattern(settings.answer_regex, expected, observer)
 
 
+def _note_what_is_measured(
+    plan: Plan, settings: RunOptions, replies: int, observer: Observer
+) -> None:
+    if patience := settings.early_stopping:
+        first = sorted(validation_steps(plan, settings))[patience]
+        observer.note(
+            f"Early stopping may end the run from step {first:,} on. The estimate is for all "
+            f"{plan.schedule.steps:,} steps."
+        )
+    if ENOUGH_FOR_A_RATE <= replies < settings.samples:
+        observer.note(f"Replies are scored on only {counted(replies, 'held-out row')}.")
+    if note := too_few_rows(plan, replies, settings.samples):
+        observer.note(note)
+
+
 def require_validations(plan: Plan, settings: RunOptions) -> None:
-    if validation_steps(plan, settings):
+    patience, planned = settings.early_stopping or 0, len(validation_steps(plan, settings))
+    if planned > patience:
         return
     cause: str = say(
         "this run has none. Set {--eval-every} below its number of steps, {steps:,}",
         steps=plan.schedule.steps,
     )
+    if patience:
+        cause = say(
+            "this run's {steps:,} steps have {planned:,}. Lower it, or lower {--eval-every}",
+            steps=plan.schedule.steps,
+            planned=planned,
+        )
     if plan.dataset.validation_split != "validation" or not plan.held_out.rows:
         cause = "there are no validation rows (frozen_eval rows do not count). Add some"
+    if patience:
+        message = say(
+            "{--early-stopping} {patience:,} needs {needed:,} validations before the last step, "
+            "and {cause}.",
+            patience=patience,
+            needed=patience + 1,
+            cause=cause,
+        )
+        raise RecipeError(message).at("recipe.millpond.earlyStopping")
     message = say(
         "{--publish} best needs validation losses from during the run, and {cause}.", cause=cause
     )

@@ -1,5 +1,6 @@
 """A run's events over all its attempts, from which its metrics and result are worked out."""
 
+import math
 from collections.abc import Collection, Iterable
 
 from pydantic_core import to_json
@@ -30,6 +31,7 @@ from millpond_platform.results.result import (
 )
 from millpond_platform.results.rollouts import Qualification
 from millpond_platform.results.scores import Passed, RewardScore, loss_change, scores_of
+from millpond_platform.runs.early_stopping import plateau
 from millpond_platform.runs.evaluation import validation_steps
 from millpond_platform.spec.execution import Execution
 from millpond_platform.spec.graders import GraderSummary
@@ -106,6 +108,18 @@ class History:
         found = (one for step, one in self.evaluations.items() if step in among and one.rows)
         return min(found, key=lambda one: (one.loss, one.step), default=None)
 
+    def plateau(self, among: Collection[int], settings: RunOptions) -> str | None:
+        """Says why early stopping ends the run, by the evaluations at the given steps.
+
+        Those before the first update do not count, since there would be nothing to publish.
+        """
+        if not settings.early_stopping:
+            return None
+        updated = (step for step, one in self.steps.items() if one.metrics.get("updates", 1))
+        first = min(updated, default=math.inf)
+        counted = (one for at, one in self.evaluations.items() if at in among and at >= first)
+        return plateau(counted, settings)
+
     def findings(self, step: int) -> Findings:
         before, after = self._losses.get(0), self._losses.get(step)
         change, samples = None, self._before_and_after(step)
@@ -155,6 +169,7 @@ class History:
             ),
             grading=_grading(plan, settings) if findings.held_out_reward else None,
             qualification=self.qualification,
+            early_stop=self.plateau(validations, settings),
             best_step=best.step if best else None,
             best_loss=best.loss if best and best.reward is None else None,
             best_checkpoint=self.checkpoints.get(best.step) if best else None,

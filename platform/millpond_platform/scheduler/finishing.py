@@ -9,6 +9,7 @@ from millpond_platform.common.text import counted
 from millpond_platform.common.units import dollars, usd
 from millpond_platform.pricing.offerings import Offering
 from millpond_platform.results.job import Level, State
+from millpond_platform.results.result import EARLY_STOP
 from millpond_platform.scheduler import ledger, metric_events, outputs, retention
 from millpond_platform.scheduler.documents import JobDocuments
 from millpond_platform.scheduler.evidence import evidence_of
@@ -34,6 +35,8 @@ def finish_job(
     job.steps_skipped = min(job.steps_skipped, job.steps_done)
     if failure:
         job.terminal_reason = shortened(f"{failure.code}: {failure.message}")
+    elif job_outputs.early_stop:
+        job.terminal_reason = f"{EARLY_STOP}: {job_outputs.early_stop}"
     if len(attempts) > 1:
         metric_events.discard_lost(journal)
     if job_outputs.phases:

@@ -42,6 +42,7 @@ class JobOutputs(NamedTuple):
     record: TimingRecord | None = None
     phases: Mapping[str, float] = {}  # the seconds of all attempts
     qualification: Qualification | None = None
+    early_stop: str | None = None
 
 
 def _run(planned: PlannedJob, offering: Offering, execution: Execution) -> Run:
@@ -78,7 +79,7 @@ class JobFolder:
             self._create(self.run, planned, run)
         changes: dict[str, Any] = {"placement": run.placement.on_node(node.id), "cap": cap}
         if "mode" in self._recovery:  # an evaluation publishes the named checkpoint, not the best
-            settings = run.settings.model_copy(update={"publish": None})
+            settings = run.settings.model_copy(update={"publish": "last"})
             changes |= {"evaluation_only": True, "settings": settings}
         self.run.begin_attempt(run.model_copy(update=changes), len(earlier) + 1)
 
@@ -163,4 +164,6 @@ class JobFolder:
             *report_artifacts(self.run.storage, result, worker),
             *trace_artifacts(manifest),
         ]
-        return JobOutputs(result.steps, artifacts, record, phases, result.qualification)
+        return JobOutputs(
+            result.steps, artifacts, record, phases, result.qualification, result.early_stop
+        )

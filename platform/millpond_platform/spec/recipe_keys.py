@@ -52,6 +52,8 @@ OTHER_NAMES = {
     "millpond.deterministic": "full_determinism",
     "millpond.dpoLoss": "loss_type pref_loss",
     "millpond.evalEvery": "eval_steps",
+    "millpond.earlyStopping": "early_stopping_patience early_stopping_steps",
+    "millpond.earlyStoppingDelta": "early_stopping_threshold",
     "millpond.groupSize": "num_generations rollout_n n_samples_per_prompt",
     "millpond.grpoLoss": "loss_agg_mode importance_sampling_level scale_rewards",
     "millpond.iterations": "num_iterations ppo_epochs",

@@ -31,6 +31,9 @@ def require_consistent(recipe: Recipe, *, is_check: bool = False) -> None:
             most=own.max_new_tokens,
         )
         raise RecipeError(message).at(SETTINGS["reply_tokens"].field)
+    if own.early_stopping_delta and not own.early_stopping:
+        message = say("{--early-stopping-delta} needs {--early-stopping}. Give both, or neither.")
+        raise RecipeError(message).at(SETTINGS["early_stopping_delta"].field)
     if own.label_smoothing and own.dpo_loss in ("ipo", "hinge"):
         message = "{--label-smoothing} needs {--dpo-loss} sigmoid or sigmoid_norm. Change either."
         raise RecipeError(say(message)).at(SETTINGS["label_smoothing"].field)

@@ -181,10 +181,24 @@ class RunOptions(OptimizerOptions, MethodOptions):
         _evaluation(
             "Step to publish",
             "The last step, or the best by validation loss.",
-            default_text="last",
+            default_text="last, or best with early stopping",
             form="main",
         ),
     ] = omitted_at(None)
+    early_stopping: Annotated[
+        Annotated[Integer, Field(ge=1, le=1_000)] | None,
+        _evaluation(
+            "Early stopping",
+            "Stop after this many validations in a row without improvement.",
+            default_text="never",
+            shapes_result=True,
+        ),
+    ] = omitted_at(None)
+    early_stopping_delta: Annotated[
+        Number,
+        Field(ge=0),
+        _evaluation("Least improvement", "Early stopping ignores a smaller improvement than this."),
+    ] = omitted_at(0.0)
     answer_regex: Annotated[
         Annotated[StrictStr, Field(min_length=1, max_length=1_000)] | None,
         _evaluation(
@@ -234,6 +248,15 @@ class RunOptions(OptimizerOptions, MethodOptions):
     graders: Annotated[tuple[Grader, ...], Field(max_length=MAX_GRADERS)] = omitted_at(())
     # Makes the run a qualification, which samples and grades this many groups and trains nothing.
     qualify_groups: Annotated[Integer, Field(ge=1, le=MAX_QUALIFY_GROUPS)] | None = omitted_at(None)
+
+    @property
+    def step_to_publish(self) -> Literal["last", "best"]:
+        return self.publish or ("best" if self.early_stopping else "last")
+
+    @property
+    def needs_validations(self) -> bool:
+        """Whether they decide the result, so that none may be skipped to save time."""
+        return self.step_to_publish == "best" or bool(self.early_stopping)
 
     @property
     def optimizer_options(self) -> OptimizerOptions:

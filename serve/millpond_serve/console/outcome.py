@@ -10,6 +10,7 @@ from millpond_platform.common.errors import (
 )
 from millpond_platform.pricing.caps import SPEND_CAP_REACHED
 from millpond_platform.results.job import State
+from millpond_platform.results.result import EARLY_STOP
 from millpond_platform.scheduler.deletion import why_not_recoverable
 from millpond_platform.store.tables import JobRow
 from millpond_serve.console.reading import Run, Stored
@@ -61,11 +62,13 @@ def outcome_of(run: Run, remarks: list[str], stored: Stored) -> Outcome | None:
         where = f"at step {job.steps_done:,} of {job.steps_planned:,}"
     saved = max(stored.checkpoints.values(), default=None)
     left = [*_what_is_left(run, saved, stored.was_deleted), *remarks]
+    code, _, reason = (job.terminal_reason or "").partition(": ")
+    if code == EARLY_STOP:
+        return Outcome("", [reason, *left])
     if job.state == State.SUCCEEDED:
         return Outcome("warning", [f"It was stopped {where}.", *left])
     if job.state == State.CANCELLED:
         return Outcome("", [f"It was cancelled {where}.", *left], should_resubmit=saved is None)
-    code, _, reason = (job.terminal_reason or "").partition(": ")
     what = [reason, f"It ended {where}.", *left]
     if why_not_recoverable(job):
         saved = None

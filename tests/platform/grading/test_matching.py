@@ -75,8 +75,39 @@ def test_parallel_calls_may_come_in_any_order():
 
 def test_calls_in_an_unknown_form_are_compared_as_text():
     call = '<|tool_call_start|>[tide(port="Brest")]<|tool_call_end|>'
-    assert judge(call, f"One moment. {call}") == {"exact": False, "toolCall": True}
+    assert judge(call, f"One moment. {call}") == {
+        "exact": False,
+        "toolCall": True,
+        "toolUsed": True,
+    }
     assert not judge(call, call.replace("Brest", "Oslo"))["toolCall"]
+
+
+def tagged(name, port):
+    return f'<tool_call>{{"name": "{name}", "arguments": {{"port": "{port}"}}}}</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("generated", "parts"),
+    [
+        ("High tide is at noon.", ""),
+        (tagged("tide", "Brest")[:30], "toolUsed"),
+        (tagged("wind", "Oslo"), "toolUsed"),
+        (tagged("tide", "Oslo"), "toolUsed toolName"),
+        (tagged("wind", "Brest"), "toolUsed toolArguments"),
+        (tagged("tide", "Brest") * 2, "toolUsed"),
+        (f"Sure. {tagged('tide', 'Brest')}", "toolCall toolUsed toolName toolArguments"),
+    ],
+)
+def test_a_call_earns_each_part_that_it_has_right(generated, parts):
+    passed = judge(tagged("tide", "Brest"), generated, has_tools=True)
+    assert passed.keys() == {"exact", "toolCall", "toolUsed", "toolName", "toolArguments"}
+    assert [metric for metric in passed if passed[metric]] == parts.split()
+
+
+def test_a_model_that_always_calls_is_found_out():
+    assert not judge("Hello.", tagged("tide", "Brest"), has_tools=True)["toolAvoided"]
+    assert judge("Hello.", '{"name": "Ann"}', has_tools=True)["toolAvoided"]
 
 
 def test_the_answer_is_the_last_match():
@@ -100,6 +131,8 @@ def test_a_pattern_that_backtracks_for_ever_is_stopped():
         ({"answer_regex": "(?x)0{1 000#\n000}", "samples": 1}, "repeats too much"),
         ({"answer_regex": "0"}, "Ask for some with --samples"),
         ({"answer_regex": "####", "samples": 1}, "finds nothing in the expected replies"),
+        ({"early_stopping": 2}, "needs 3 validations before the last step, and this run's 5 steps"),
+        ({"early_stopping_delta": 0.1}, "needs --early-stopping"),
         ({"publish": "best", "epochs": 1}, "--eval-every below its number of steps, 2"),
         (
             {"publish": "best", "recipe": {"dataset": {"validationSplit": "frozen_eval"}}},

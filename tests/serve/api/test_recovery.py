@@ -12,6 +12,7 @@ from millpond import ConflictError, InputError
 from millpond.job_requests import recovery_request
 from millpond_platform.admission.recovery import price_recovery, recoveries_of
 from millpond_platform.common import errors
+from millpond_platform.results import events
 from millpond_platform.store import owned
 from millpond_platform.store.keys import Caller
 from millpond_platform.store.tables import JobRow
@@ -209,6 +210,22 @@ def test_a_recovery_that_adds_nothing_to_its_inheritance_is_free(publishes, pond
         "adapter" if publishes else "metrics",
     ]
     assert listed.receipt.spend_usd == 0
+
+
+def test_a_job_that_stopped_early_says_why_and_has_nothing_to_recover(pond, sums):
+    job = start(pond, sums, early_stopping=1, eval_every=1)
+    attempt = pond.attempt(job)
+    attempt.train(1, 2)
+    attempt.emit(*(events.Evaluated(step=step, loss=step, seconds=1) for step in (1, 2)))
+    attempt.publish(2)
+    attempt.end()
+    pond.tick()
+    ended = pond.ann.ponder.training.get_job(job.id)
+    assert ended["state"] == "succeeded"
+    assert ended["terminalReason"].startswith("early_stopping: The held-out loss has not improved")
+    with pytest.raises(errors.ConflictError, match="Early stopping would end it again"):
+        pond.ann.client.recover(job.id, max_usd=1)
+    assert pond.ann.client.recover(job.id, max_usd=1, evaluation_only=True).state == "queued"
 
 
 def test_gpu_seconds_and_the_gpu_type(start_pond, sums):

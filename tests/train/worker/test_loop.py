@@ -6,6 +6,7 @@ import shutil
 import time
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -166,6 +167,7 @@ def runs(tmp_path_factory, tiny_model, sums):
     pong = write_jsonl(root / "pong.jsonl", [{"prompt": "ping", "completion": "[1,2,9,8,7,6,5,4]"}])
     add("best", overfitting | {"publish": "best"}, data=pong)
     add("last", overfitting, data=pong)
+    add("early", overfitting | {"early_stopping": 3, "samples": 0, "answer_regex": None}, data=pong)
     made["hurried"] = make_run(
         root / "no time to validate", tiny_model, pong, **overfitting, publish="best"
     )
@@ -205,6 +207,8 @@ def resumed(runs, tmp_path_factory):
         manifest.write_text(json.dumps(saved))
     rewind("best", "best", 39)
     rewind("hurried", "hurried", 40)
+    rewind("early", "early", runs["early"].result().best_step)
+    rewind("early, at the end", "early", 40)
     rewind("at the end", "fp32, 1 x zero 2", 6)
     rewind("no checkpoint", "fp32, 1 x zero 2", 0)
     newest = max((rewind("cut short", "fp32, 1 x zero 2", 5) / "checkpoints").iterdir())
@@ -323,6 +327,16 @@ def test_the_best_checkpoint_is_kept_and_can_be_published(runs, resumed):
     assert [one.after for one in best.samples] != [one.after for one in last.samples]
     again = resumed["best"].result()
     assert (again.adapter_sha256, again.samples) == (best.adapter_sha256, best.samples)
+
+
+def test_early_stopping_publishes_the_best_step_however_often_it_is_resumed(runs, resumed):
+    early, best = runs["early"].result(), runs["best"].result()
+    assert (early.status, early.steps) == ("succeeded", best.published_step + 3 * 2)
+    assert early.adapter_sha256 == best.adapter_sha256
+    assert f"3 validations since step {best.published_step}," in early.early_stop
+    assert best.early_stop is None
+    for name in ("early", "early, at the end"):
+        assert resumed[name].result() == early.model_copy(update={"peak_memory_bytes": ANY})
 
 
 def test_a_cap_cannot_make_a_run_pass_over_what_may_be_its_best_step(runs, resumed):

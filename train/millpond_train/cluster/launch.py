@@ -112,7 +112,7 @@ def resume(
         has_finished = bool(result and result.status == "succeeded")
         if publish and run.settings.qualify_groups:
             raise FolderError(f"{folder} {ONLY_QUALIFIED}")
-        if publish and publish != (run.settings.publish or "last"):
+        if publish and publish != run.settings.step_to_publish:
             options = run.settings.model_copy(update={"publish": publish})
             if publish == "best":
                 require_validations(run.plan, options)

@@ -153,7 +153,7 @@ class Attempt:
         agreed = self._stop_policy.agree(step)
         if step < last and step not in self._history.evaluations:
             agreed = self._validate(step, agreed)  # the last attempt may have ended before it
-        while step < last and not agreed.stop_reason:
+        while step < last and not agreed.stop_reason and not self._plateau(step):
             try:
                 agreed = self._step(step + 1)
             except NoTimeError:  # in its rollout, so the weights are still the last step's
@@ -169,6 +169,9 @@ class Attempt:
             if agreed.checkpoint_is_due:
                 self._save(step)
         self._save(step)
+        if step < last and (reason := self._plateau(step)):
+            self._recorder.note(reason)
+            last = step
         self._require_a_result(step, last, agreed)
         self._finish(step, was_cut=step < last and agreed.stop_reason is StopReason.OUT_OF_TIME)
 
@@ -231,7 +234,7 @@ class Attempt:
         """Measures the held-out loss if it is due, and saves the step if it is the best so far."""
         if step not in self._evaluator.validation_steps or agreed.stop_reason:
             return agreed
-        is_needed = self._run.settings.publish == "best"
+        is_needed = self._run.settings.needs_validations
         if not self._evaluator.evaluate(step, before_steps=True, is_needed=is_needed):
             if is_needed:  # past this step, no later attempt could tell whether it was the best
                 return agreed._replace(stop_reason=StopReason.OUT_OF_TIME)
@@ -346,6 +349,10 @@ class Attempt:
             metrics[name] = evaluated.loss if is_loss else -evaluated.loss
         return metrics
 
+    def _plateau(self, step: int) -> str | None:
+        among = self._evaluator.validation_steps
+        return self._history.plateau(among, self._run.settings) if step in among else None
+
     def _best_step(self) -> int | None:
         best = self._history.best(self._evaluator.validation_steps)
         return best.step if best else None
@@ -353,7 +360,7 @@ class Attempt:
     def _better_than(self, last: int) -> Checkpoint | None:
         """Returns an earlier checkpoint, if that is the one to publish."""
         best = self._history.best({*self._evaluator.validation_steps, last})
-        if self._run.settings.publish != "best" or not best or best.step == last:
+        if self._run.settings.step_to_publish != "best" or not best or best.step == last:
             return None
         if not (checkpoint := self._checkpoints.of_step(best.step)):
             self._recorder.note(

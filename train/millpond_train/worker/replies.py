@@ -9,7 +9,7 @@ from millpond_platform.common.errors import GraderError
 from millpond_platform.common.messages import say
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.grading.grades import Completion, Grade
-from millpond_platform.grading.matching import SECONDS_TO_MATCH, answers, judge
+from millpond_platform.grading.matching import SECONDS_TO_MATCH, answers, calls_a_tool, judge
 from millpond_platform.results.events import Reply
 from millpond_platform.runs import evaluation
 from millpond_platform.runs.folder import Run
@@ -42,6 +42,7 @@ class HeldOutReplies:
             # Where the reply is the measure, it gets all the room that it has in training.
             samples = self._engine.sample(requests, None if plan.samples else is_looping)
         replies, completions = [], []
+        has_tools = any(calls_a_tool(self._text(one.expected)) for one in questions)
         for (row, question), sample in zip(by_row.items(), samples, strict=True):
             task = tokens.task_of(row) if tokens.tasks else None
             expected = self._text(question.expected) or (task and task.expected) or ""
@@ -50,7 +51,7 @@ class HeldOutReplies:
                 prompt=self._tokenizer.decode(question.prompt),
                 expected=expected,
                 generated=generated,
-                passed={} if plan.samples else judge(expected, generated),
+                passed={} if plan.samples else judge(expected, generated, has_tools=has_tools),
                 is_cut=sample.is_cut,
             )
             replies.append(reply)

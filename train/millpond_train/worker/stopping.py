@@ -85,7 +85,7 @@ class StopPolicy:
         plan, schedule = run.plan, run.plan.schedule
         self._usual_tokens = plan.train.tokens * schedule.epochs_at(schedule.steps) / schedule.steps
         self._step, self._last_step = 0, 0 if run.evaluation_only else schedule.steps
-        is_choosing = run.settings.publish == "best"
+        is_choosing = run.settings.needs_validations
         self._needed_validations = validation_steps(plan, run.settings) if is_choosing else set()
         # Fixed now, and never more than a share, so that more time always leaves more for steps.
         self._reserve = min(
