@@ -1,5 +1,6 @@
 """The half of `Client` that finds, follows and ends jobs, and fetches what they made."""
 
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from millpond.connection import Connection
 from millpond.downloads import download_outputs
 from millpond.job_requests import recovery_request
 from millpond.json_values import as_json
-from millpond_platform.common.errors import ConflictError, ServiceError
+from millpond_platform.common.errors import ConflictError, NotFoundError, ServiceError
 from millpond_platform.results.result import Result
 from millpond_platform.spec.job import JOB_ID
 from millpond_platform.spec.recovery import MAX_SECONDS
@@ -21,6 +22,7 @@ from millpond_platform.wire.openpond.job import EventPage, Job, JobEvent, JobLog
 JobRef = str | Job | NamedJob  # a string is an id, the start of one, or a name
 
 JOBS = "/v1/millpond/jobs"
+_ALL_TEAMS = "/v1/millpond/operator/jobs"
 _POLL_SECONDS = 1.0
 _MAX_OUTAGE_SECONDS = 300  # `watch` waits this long for the service, since jobs outlive a restart
 _MAX_NAME_CHARACTERS = 1_000  # more than any name has, and few enough for a URL
@@ -62,12 +64,13 @@ class JobClient:
         """Returns the job with its name, owner, submission, estimate and actual times."""
         return self._connection.get(JobDetail, self._route(job_id, family="millpond"))
 
-    def jobs(self) -> Iterator[NamedJob]:
-        """Yields the team's jobs, newest first."""
-        page = self._connection.get(NamedJobPage, JOBS)
+    def jobs(self, *, all_teams: bool = False) -> Iterator[NamedJob]:
+        """Yields the team's jobs, newest first. With an operator's key, it can yield all teams'."""
+        route = _ALL_TEAMS if all_teams else JOBS
+        page = self._connection.get(NamedJobPage, route)
         yield from page.jobs
         while page.next_cursor:
-            page = self._connection.get(NamedJobPage, JOBS, cursor=page.next_cursor)
+            page = self._connection.get(NamedJobPage, route, cursor=page.next_cursor)
             yield from page.jobs
 
     def events(self, job_id: JobRef, after: int = 0) -> list[JobEvent]:
@@ -116,8 +119,14 @@ class JobClient:
                 raise TimeoutError(f"{job.id} is still {job.state} after {timeout:g} seconds.")
         return job
 
-    def cancel(self, job_id: JobRef) -> Job:
-        return self._control(job_id, "/cancel")
+    def cancel(self, job_id: JobRef, *, all_teams: bool = False) -> Job:
+        """Ends the job now. With `all_teams`, an operator's key takes any team's job by its id."""
+        if not all_teams:
+            return self._control(job_id, "/cancel")
+        name = job_id.strip() if isinstance(job_id, str) else self.resolve(job_id)
+        if not re.fullmatch(r"[\w-]+", name, re.ASCII):
+            raise NotFoundError.of("job", name)
+        return self._connection.post(NamedJob, f"{_ALL_TEAMS}/{name}/cancel").job
 
     def stop(self, job_id: JobRef) -> Job:
         """Ends the job after its current step, with an adapter or a model."""

@@ -115,6 +115,18 @@ def test_estimate_usage_and_balance(pond, command, millpond, finished, sums, mon
     assert command("balance", "--team", "blue", "--unlimited")[1]["balanceUsd"] is None
 
 
+def test_an_operator_reaches_every_teams_jobs(pond, command, millpond, sums, monkeypatch):
+    job = pond.member("blue", "cy").client.submit(sums, model="tiny", max_usd=1)
+    assert command("jobs", "--all-teams")[1]["error"]["code"] == "operator_only"
+    _, made = command("keys", "create", "--team", "ops", "--operator", "--expires-in-days", 1)
+    assert made["createdAt"] < made["expiresAt"]
+    assert command("keys", "create", "--team", "ops", "--expires-in-days", "nan")[0] == 2
+    monkeypatch.setenv("MILLPOND_API_KEY", made["key"])
+    assert re.search(rf"blue +{job.id}", millpond("jobs", "--all-teams")[1])
+    assert [command("cancel", job.id)[0], command("cancel", "..", "--all-teams")[0]] == [2, 2]
+    assert "of the team blue, is cancelling" in millpond("cancel", job.id, "--all-teams")[1]
+
+
 def test_keys(pond, command):
     _, made = command("keys", "create", "--team", "blue", "--user", "cy")
     assert (made["teamId"], made["userId"]) == ("blue", "cy")

@@ -95,14 +95,16 @@ def show_job(terminal: Terminal, client: Client, job: Job, *, with_samples: bool
         show_scores(terminal, result, is_full=detail.is_full)
 
 
-def show_jobs(terminal: Terminal, found: list[NamedJob], limit: int) -> None:
+def show_jobs(
+    terminal: Terminal, found: list[NamedJob], limit: int, *, with_teams: bool = False
+) -> None:
     listed, has_more = found[:limit], len(found) > limit
     if terminal.as_json:
         cursor = listed[-1].job.id if has_more else None
         page = JobPage(jobs=[named.job for named in listed], next_cursor=cursor)
         terminal.print_json(page.model_dump())
     elif listed:
-        rows = [*map(_row, listed)]
+        rows = [({"Team": one.job.team_id} if with_teams else {}) | _row(one) for one in listed]
         terminal.print_table(list(rows[0]), (list(row.values()) for row in rows))
         if has_more:
             terminal.note("There are more jobs. Raise --limit to see them.")

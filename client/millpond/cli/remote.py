@@ -190,10 +190,13 @@ def recover(
 def jobs(
     terminal: Terminal,
     limit: Annotated[int, option("N", "The most jobs to list.", min=1)] = 50,
+    all_teams: Annotated[
+        bool, switch("--all-teams", "List every team's jobs, with an operator's key.")
+    ] = False,
 ) -> None:
     """List your team's jobs, newest first."""
-    client = connect(terminal)
-    job_view.show_jobs(terminal, list(islice(client.jobs(), limit + 1)), limit)
+    found = connect(terminal).jobs(all_teams=all_teams)
+    job_view.show_jobs(terminal, list(islice(found, limit + 1)), limit, with_teams=all_teams)
 
 
 def status(terminal: Terminal, job_id: JobId) -> None:
@@ -222,10 +225,20 @@ def logs(
             break
 
 
-def cancel(terminal: Terminal, job_id: JobId) -> None:
+def cancel(
+    terminal: Terminal,
+    job_id: JobId,
+    all_teams: Annotated[
+        bool, switch("--all-teams", "Take any team's job by its id, with an operator's key.")
+    ] = False,
+) -> None:
     """End a job now, keeping a checkpoint but publishing nothing."""
     client = connect(terminal)
-    job_view.show_job(terminal, client, client.cancel(job_id))
+    job = client.cancel(job_id, all_teams=all_teams)
+    if all_teams and not terminal.as_json:  # the rest of another team's job cannot be read
+        terminal.print(f"{job.id}, of the team {job.team_id}, is {job.state}.")
+    else:
+        job_view.show_job(terminal, client, job)
 
 
 def stop(terminal: Terminal, job_id: JobId) -> None:

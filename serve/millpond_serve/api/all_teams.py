@@ -6,7 +6,7 @@ from fastapi import Query
 
 from millpond_platform.scheduler import all_teams
 from millpond_platform.wire.native import NamedJob, NamedJobPage
-from millpond_serve.api.native import named_view
+from millpond_serve.api.native import named_view, summarized
 from millpond_serve.api.openpond.jobs import DEFAULT_PAGE, PageSize
 from millpond_serve.web.routing import OperatorCalling, Router
 
@@ -26,7 +26,7 @@ def list_jobs_of_all_teams(
         rows, after = all_teams.page_of_jobs(
             session, team, limit, cursor, only_unfinished=unfinished
         )
-    return NamedJobPage(jobs=list(map(named_view, rows)), next_cursor=after)
+        return NamedJobPage(jobs=summarized(session, rows), next_cursor=after)
 
 
 @router.post("/{job_id}/cancel")
