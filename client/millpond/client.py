@@ -10,7 +10,7 @@ from typing import Any, Unpack
 
 from pydantic.alias_generators import to_camel
 
-from millpond import parents
+from millpond import evaluations, parents
 from millpond.connection import reworded
 from millpond.graders import with_graders_read
 from millpond.job_client import JOBS, JobClient, JobRef
@@ -18,6 +18,7 @@ from millpond.job_names import job_or_location
 from millpond.job_requests import at_rate, cap_of_each, require_enough_for_each
 from millpond.keywords import expanded, in_python_words, read_options
 from millpond.options import Data, Options
+from millpond.subjects import subjects_of, take_request
 from millpond.transfers import upload_file
 from millpond_platform.common.data_files import files_to_upload
 from millpond_platform.common.display import printable
@@ -35,6 +36,7 @@ from millpond_platform.results.comparison import (
 )
 from millpond_platform.results.data_report import DataCheck
 from millpond_platform.results.job import Usage
+from millpond_platform.results.scoreboard import Scoreboard, scoreboard
 from millpond_platform.spec.recipe import Optimizer
 from millpond_platform.spec.recipe_input import as_qualification
 from millpond_platform.spec.run_options import QUALIFY_GROUPS
@@ -48,6 +50,7 @@ from millpond_platform.wire.openpond.job import Job
 
 __all__ = ["Client", "Job"]
 
+_Subject = JobRef | PathLike[str]
 _Draft = dict[str, Any]  # the JSON of a short request
 
 
@@ -125,6 +128,57 @@ class Client(JobClient):
         draft["recipe"] = as_qualification(draft["recipe"], groups)
         self._quote([draft], on_estimate)
         return self._queue(draft)
+
+    def evaluate(
+        self,
+        subjects: _Subject | Sequence[_Subject],
+        data: Data,
+        *,
+        max_usd: float,
+        on_estimates: Callable[[list[Estimate]], None] | None = None,
+        on_queued: Callable[[list[Job]], None] | None = None,
+        **options: Unpack[Options],
+    ) -> Scoreboard:
+        """Scores jobs, adapters' folders or base models on all of the data, and waits for that.
+
+        Each subject is a job of its own, and they share `max_usd`. If one is refused, none runs.
+        """
+        given = (
+            [subjects]
+            if isinstance(subjects, str) or not isinstance(subjects, Sequence)
+            else subjects
+        )
+        found = [*map(self._job_or_location, given)]
+        names = [one if isinstance(one, str) else at for one, at in zip(given, found, strict=True)]
+        settings: Any = read_options(options)
+        request, shared = take_request(settings), settings.pop("recipe", None)
+        located, model = [*zip(names, found, strict=True)], settings.pop("model", None)
+        read = subjects_of(located, model, lambda job_id: self.describe(job_id).recipe)
+        files, drafts, quotes = self._uploaded((), data, ())[1], [], []
+        for place, subject in enumerate(read):
+            own = {"recipe": subject.recipe(shared, request), "resume_from": subject.parent}
+            with evaluations.naming(subject.name):
+                draft = self._draft(files, 0, settings | own)
+                drafts.append(evaluations.for_subject(draft, subject.name, place))
+                quotes.append(self._connection.post(Quote, "/v1/millpond/quotes", json=drafts[-1]))
+        for note in dict.fromkeys(note for one in quotes for note in one.notes):
+            self._on_note(note)
+        estimates = [one.estimate for one in quotes]
+        if on_estimates:
+            on_estimates(estimates)
+        jobs = []
+        with ExitStack() as undo:
+            for draft, cap in zip(drafts, evaluations.shares_of(max_usd, estimates), strict=True):
+                jobs.append(self._queue(draft | {"maximumSpendUsd": cap}))
+                undo.callback(self._cancel_quietly, jobs[-1].id)
+            undo.pop_all()
+        if on_queued:
+            on_queued(jobs)
+        return self.scores([self.wait(job.id).id for job in jobs])
+
+    def scores(self, job_ids: Sequence[JobRef]) -> Scoreboard:
+        """Returns the scores of evaluations that have ended, each paired with the first."""
+        return scoreboard([evaluations.entry_of(self, self.resolve(one)) for one in job_ids])
 
     def sweep(
         self,

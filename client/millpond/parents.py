@@ -1,6 +1,7 @@
 """Reads the parent that `--from` names: a job on the service, or a folder."""
 
 import json
+import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -78,6 +79,14 @@ def model_folder(location: str) -> Folder | None:
         return None
     folder = _holding(location, MODEL_FOLDER, _MODEL_ENTRIES)
     return folder if folder and folder.exists(PLAN_FILE) else None
+
+
+def is_base_model(location: str) -> bool:
+    """Whether this is a model's name, or a folder with a model that Millpond has not published."""
+    if "://" not in location and not os.path.isdir(os.path.expanduser(location)):  # noqa: PTH111, PTH112
+        return True
+    is_tuned = _holding(location, "adapter", [WEIGHTS_FILE]) or model_folder(location)
+    return not is_tuned and bool(_holding(location, MODEL_FOLDER, ["config.json"]))
 
 
 def _holding(location: str, inside: str, names: Sequence[str]) -> Folder | None:

@@ -8,6 +8,7 @@ def _dropped(table, *columns):
 
 
 UNDO = {
+    "0011": _dropped("jobs", "rows_to_score", "rows_scored"),
     "0010": _dropped("keys", "expires_at"),
     "0009": [*_dropped("attempts", "warm_group_id", "turn"), "DROP TABLE idle_groups"],
     "0008": _dropped("attempts", "progress"),

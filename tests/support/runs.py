@@ -73,6 +73,10 @@ def prepare(
 
 def make_run(path, model, data, **options):
     checked, prepared = prepare(model, data, scratch=path, **options)
+    return create_run(RunFolder(str(path)), checked, prepared)
+
+
+def create_run(folder, checked, prepared):
     settings, limits = checked.recipe.millpond, checked.recipe.resource_limits
     execution = choose_execution(
         prepared.plan, prepared.train, checked.shape, CPU, settings, limits, print
@@ -84,7 +88,6 @@ def make_run(path, model, data, **options):
         execution=execution,
         placement=Placement(resource="CPU"),
     )
-    folder = RunFolder(str(path))
     folder.create(run, prepared.train, prepared.held_out, prepared.template, prepared.parent)
     return folder
 

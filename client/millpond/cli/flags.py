@@ -96,6 +96,14 @@ def require_amount(flag: str, amount: float | None) -> None:
         raise InputError(f"{flag} is {amount}. Give an amount of up to {_MAX_USD:,} dollars.")
 
 
+def refuse_any(work: str, fix: str, **given: object) -> None:
+    """Refuses the flags that are only for this machine, or only for the service."""
+    for name, value in given.items():
+        if value is not None:
+            flag = name.replace("_", "-")
+            raise InputError(f"--{flag} has no effect where this {work} runs. {fix}")
+
+
 @dataclass(frozen=True)
 class DataFlags:
     """The files and the settings that a command was given. --lr may have given several rates."""

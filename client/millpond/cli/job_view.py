@@ -7,13 +7,15 @@ from functools import partial
 
 from millpond.cli.qualification_view import show_qualification
 from millpond.cli.score_view import show_comparison, show_samples, show_scores
+from millpond.cli.scoreboard_view import show_scoreboard
 from millpond.cli.terminal import FAILED, Terminal, literal
 from millpond.client import Client
 from millpond_platform.common.errors import InputError, ServiceError
 from millpond_platform.common.units import duration, phase_name, price, usd
 from millpond_platform.results.job import State
 from millpond_platform.results.result import Result
-from millpond_platform.spec.methods import METHODS, training_title
+from millpond_platform.results.scoreboard import Entry, scoreboard
+from millpond_platform.spec.methods import METHODS
 from millpond_platform.wire.native import NamedJob
 from millpond_platform.wire.openpond.job import Job, JobPage
 
@@ -52,9 +54,9 @@ def show_job(terminal: Terminal, client: Client, job: Job, *, with_samples: bool
     facts = {
         "Job": f"{job.id}  {detail.name}",
         "Model": detail.model,
-        "Method": training_title(detail.method, is_full=detail.is_full),
+        "Method": detail.title,
         "State": _state(job),
-        "Steps": _steps(job),
+        "Rows" if detail.is_evaluation else "Steps": _steps(job),
         "Spend": f"{usd(job.accrued_spend_usd)}, under a cap of {usd(cap)}",
         "Time": duration(detail.billed_seconds) + ("" if detail.waived_usd else " billed"),
         "Left": None if detail.seconds_left is None else f"about {duration(detail.seconds_left)}",
@@ -67,6 +69,8 @@ def show_job(terminal: Terminal, client: Client, job: Job, *, with_samples: bool
     if detail.recipe.get("millpond", {}).get("qualifyGroups"):
         facts |= {"Method": f"{facts['Method']}, a qualification", "Steps": None}
         facts["State"] = job.state if job.state.is_terminal else facts["State"]
+    if result and result.scoring and result.scoring.rows:
+        facts["Next"] = f"millpond download {job.id} --out DIR"
     if with_samples and result and result.samples:
         show_samples(terminal, result)
         terminal.print()
@@ -91,6 +95,8 @@ def show_job(terminal: Terminal, client: Client, job: Job, *, with_samples: bool
         terminal.print_table(["Phase", "Estimated", "Actual"], rows)
     if result and result.qualification:
         show_qualification(terminal, result.qualification)
+    elif result and (found := result.scoring):
+        show_scoreboard(terminal, scoreboard([Entry(found.subject, found)]))
     elif result:
         show_scores(terminal, result, is_full=detail.is_full)
 
@@ -118,11 +124,11 @@ def _row(named: NamedJob) -> dict[str, str]:
     return {
         "Job": job.id,
         "Name": named.name,
-        "Method": training_title(named.method, is_full=named.is_full),
+        "Method": named.title,
         "Model": named.model or "",
         "User": named.user_id,
         "State": job.state + place,
-        "Steps": _steps(job),
+        "Steps": _steps(job) + " rows" * named.is_evaluation,
         "Loss": "" if named.loss is None else f"{named.loss:.4f}",
         "Spend": usd(job.accrued_spend_usd),
         "Submitted": f"{datetime.fromisoformat(job.created_at).astimezone():%Y-%m-%d %H:%M}",

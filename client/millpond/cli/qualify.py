@@ -11,6 +11,7 @@ from millpond.cli.flags import (
     MaxSeconds,
     MaxUsd,
     option,
+    refuse_any,
     require_amount,
     switch,
     with_data_flags,
@@ -53,10 +54,12 @@ def qualify(
     """
     flags = replace(flags, qualify_groups=groups)
     if not submit:
-        _refuse_any("Add --submit, or leave it out.", objective=objective, reuse=reuse)
+        refuse_any(
+            "qualification", "Add --submit, or leave it out.", objective=objective, reuse=reuse
+        )
         require_whole_product("`millpond qualify` on this machine", "Or add --submit.")
         return qualify_here(terminal, flags, out, gpu, max_usd, max_seconds, hourly_usd)
-    _refuse_any("Leave out either it or --submit.", out=out, hourly_usd=hourly_usd)
+    refuse_any("qualification", "Leave out either it or --submit.", out=out, hourly_usd=hourly_usd)
     if max_usd is None:
         raise InputError("--submit makes a job, which needs a spending cap. Give --max-usd.")
     require_amount("--max-usd", max_usd)
@@ -84,13 +87,6 @@ def qualify(
     elif full_run:
         qualification_view.show_full_run(terminal, full_run)
     return qualification_view.exit_status(found)
-
-
-def _refuse_any(fix: str, **given: object) -> None:
-    for name, value in given.items():
-        if value is not None:
-            flag = name.replace("_", "-")
-            raise InputError(f"--{flag} has no effect where this qualification runs. {fix}")
 
 
 def _full_run(

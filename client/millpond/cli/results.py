@@ -8,6 +8,7 @@ import typer
 from millpond.cli.flags import Mlflow, option, switch
 from millpond.cli.remote import JobId, connect
 from millpond.cli.score_view import show_comparison
+from millpond.cli.scoreboard_view import show_scoreboard
 from millpond.cli.terminal import Terminal
 from millpond.cli.tracker import Tracker
 from millpond.client import Client, compared_job
@@ -15,6 +16,7 @@ from millpond.installation import require_whole_product
 from millpond.job_names import job_or_location
 from millpond.parents import is_job
 from millpond_platform.results import comparison
+from millpond_platform.results.scoreboard import entries_of, scoreboard
 
 
 def download(
@@ -40,7 +42,9 @@ def download(
         paths.append(write_tensorboard(client, job_id, out.expanduser()))
     if tracker:
         tracker.send_job(client, job_id)
-    if {"adapter", "model"}.isdisjoint(path.name for path in paths):
+    if client.describe(job_id).is_evaluation:
+        terminal.note("The job is an evaluation. result.json has each row's scores and replies.")
+    elif {"adapter", "model"}.isdisjoint(path.name for path in paths):
         terminal.note("The job published no adapter or model. `millpond status` says why.")
     if terminal.as_json:
         terminal.print_json({"jobId": job_id, "paths": list(map(str, paths))})
@@ -65,10 +69,14 @@ def compare(
 ) -> None:
     """Rank runs that were scored on the same held-out rows.
 
-    It shows each run's difference from the best, with a 95% confidence interval.
+    It shows each run's difference from the best, with a 95% confidence interval. Evaluations are
+    paired with the first instead.
     """
     unique = dict.fromkeys(map(job_or_location, names))
-    ranking = comparison.compare([_compared(name) for name in unique], by)
+    runs = [_compared(name) for name in unique]
+    if entries := entries_of(runs, by):
+        return show_scoreboard(terminal, scoreboard(entries))
+    ranking = comparison.compare(runs, by)
     if terminal.as_json:
         terminal.print_json(ranking.model_dump(mode="json"))
     else:

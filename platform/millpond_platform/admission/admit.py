@@ -209,7 +209,7 @@ def _new_job(
     caller: Caller, validated: ValidatedJob, request: HashedRequest, option: Option, job_id: str
 ) -> JobRow:
     spec, recovery, now = validated.spec, validated.recovery, time.time()
-    groups = spec.recipe.millpond.qualify_groups or 0
+    options, plan = spec.recipe.millpond, validated.planned.plan
     return JobRow(
         id=job_id,
         team=caller.team,
@@ -217,7 +217,7 @@ def _new_job(
         created_at=now,
         updated_at=now,
         name=spec.name,
-        method=spec.recipe.method,
+        method=plan.method,
         parameterization=spec.recipe.parameterization,
         kind="reward_model_train" if spec.recipe.millpond.scorer else "policy_optimize",
         idempotency_key=request.idempotency_key,
@@ -227,8 +227,9 @@ def _new_job(
         project_revision=spec.provenance.project_revision,
         offering_id=option.offering.id,
         gpu_count=option.offering.gpu_count,
-        qualify_groups=groups,
-        steps_planned=0 if groups else validated.planned.plan.schedule.steps,
+        qualify_groups=options.qualify_groups or 0,
+        rows_to_score=plan.held_out.rows if options.evaluate else 0,
+        steps_planned=plan.schedule.steps if options.trains else 0,
         steps_skipped=validated.steps_skipped,
         steps_done=recovery.completed_groups if recovery else 0,
         recovery=recovery.model_dump() if recovery else None,
@@ -249,10 +250,10 @@ def _add_first_events(journal: Journal, validated: ValidatedJob, warning: str | 
     work = counted(job.steps_planned, "step")
     if job.qualify_groups:
         work = f"{counted(job.qualify_groups, 'group')} to sample and grade"
+    work = " to score" if job.rows_to_score else f", {plan.held_out.rows:,} held out, {work}"
     journal.add_event(
         "queued",
-        f"{validated.planned.recipe.base_model.id}: {rows}, "
-        f"{plan.held_out.rows:,} held out, {work}.",
+        f"{validated.planned.recipe.base_model.id}: {rows}{work}.",
         {"name": job.name, "userId": job.user, "planSha256": plan.sha256},
     )
     if recovery := validated.recovery:

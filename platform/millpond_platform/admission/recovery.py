@@ -188,6 +188,8 @@ def _require_data(source: JobRow) -> None:
 def why_nothing_to_train(job: JobRow) -> str | None:
     if job.recovery and job.recovery.get("mode"):
         return f"It only evaluated. To train further, recover {job.recovery['sourceJobId']}."
+    if job.rows_to_score:
+        return "It is an evaluation, which trains nothing. Run `millpond eval` again."
     if job.qualify_groups:
         return "It is a qualification, which trains nothing. Submit a job to train."
     if (job.terminal_reason or "").startswith(f"{NoSignalError.code}:"):

@@ -140,6 +140,16 @@ def files_to_upload(train: Sequence[Path], held_out: Sequence[Path], notify: Not
     return found
 
 
+def files_to_score(paths: Sequence[Path], notify: Notify) -> list[Path]:
+    """Returns an evaluation's files. A folder gives those that are not named for training."""
+    found: list[Path] = []
+    for path in paths:
+        found += (files := files_to_upload([], [path], lambda _: None).held_out)
+        if path.is_dir():
+            notify(f"Scoring {_listed(files, path)}")
+    return found
+
+
 def known_format(file: Path) -> str:
     """Returns the file's suffix without any .gz, and refuses one that Millpond cannot read."""
     kind = _format(file)

@@ -27,6 +27,7 @@ from millpond_platform.common.messages import say
 from millpond_platform.common.progress import Observer
 from millpond_platform.common.text import counted, listed
 from millpond_platform.data.preferences.reader import LeftOut, PreferenceReader
+from millpond_platform.data.preferences.scored import ScoredReplyReader
 from millpond_platform.data.prompts.prompt import Prompt, columns_of
 from millpond_platform.data.prompts.reader import PromptReader
 from millpond_platform.data.readers.files import ReadOptions, holds_more_than, read_file
@@ -184,14 +185,11 @@ def grades_held_out_rows(recipe: Recipe) -> bool:
     return bool(recipe.graders) and recipe.method in ("sft", "dpo", "kto")
 
 
-def open_sources(
-    recipe: Recipe, data: DataPaths, max_bytes: int, observer: Observer, stack: ExitStack
-) -> list[Source]:
-    """Opens the training rows, without any that is held out, and then the held-out rows, if any."""
+def read_options(recipe: Recipe, data: DataPaths, max_bytes: int) -> ReadOptions:
     asked, own = recipe.dataset, recipe.millpond
     columns = Columns(own.prompt_column, own.completion_column, recipe.method)
     check_reading(columns, own.encoding)
-    options = ReadOptions(
+    return ReadOptions(
         columns,
         own.encoding,
         max_bytes,
@@ -200,10 +198,18 @@ def open_sources(
         data.unit,
         own.skip_bad_rows,
         keeps_columns=grades_held_out_rows(recipe),
+        is_scored=bool(own.evaluate),
     )
+
+
+def open_sources(
+    recipe: Recipe, data: DataPaths, max_bytes: int, observer: Observer, stack: ExitStack
+) -> list[Source]:
+    """Opens the training rows, without any that is held out, and then the held-out rows, if any."""
+    asked, options = recipe.dataset, read_options(recipe, data, max_bytes)
     files = find_files(data.train, data.held_out, observer.note)
     named = [file for file in files.train if is_named_as_held_out(file) and file in data.train]
-    if named and len(named) < len(files.train):
+    if named and len(named) < len(files.train) and not options.is_scored:
         note = "{file} is trained on, as it was named. To hold it out, use {--eval}."
         observer.note(say(note, file=options.name(named[0])))
     opened = partial(
@@ -221,7 +227,7 @@ def open_sources(
         unscored = set(_groups_in([*files.kept_out, *data.kept_out], options, observer))
     train = opened(
         files.train,
-        split=asked.train_split,
+        split=asked.validation_split if options.is_scored else asked.train_split,
         most=asked.max_examples if asked.max_examples < MAX_EXAMPLES else None,
         held_out=unscored | {row.group for source in held_out for row in source.rows},
     )
@@ -244,7 +250,7 @@ def open_source(
     for_training = split == "train"
     if most is None and holds_more_than(MAX_EXAMPLES, files, options):
         raise _too_many_rows(for_training=for_training)
-    reader = _reader(files, options, for_training=for_training)
+    reader = reader_for(files, options, for_training=for_training)
     with tempfile.TemporaryFile() as spool:
         source = Source(spool, reader, options, held_out)
         for file in files:
@@ -256,7 +262,7 @@ def open_source(
                 if source.rows_read == _ENOUGH_TO_REFUSE and not options.skips_bad_rows:
                     source.refuse_if_unusable()
         source.refuse_if_unusable()
-        side = "training" if for_training else "held-out"
+        side = "training" if for_training else "scored" if options.is_scored else "held-out"
         if (ignored := reader.ignored) and isinstance(reader, PromptReader):
             observer.note(
                 f"Only the graders will see {counted(len(ignored), 'column')} of the {side} data: "
@@ -281,7 +287,7 @@ def open_source(
         yield source
 
 
-def _parsed_rows(
+def parsed_rows(
     files: Iterable[Path], options: ReadOptions, observer: Observer
 ) -> Iterator[Mapping[str, Any]]:
     rows = (row.value for file in files for row in read_file(file, options, observer))
@@ -290,8 +296,8 @@ def _parsed_rows(
 
 def _groups_in(files: Sequence[Path], options: ReadOptions, observer: Observer) -> Iterator[bytes]:
     """Yields the good rows' groups. A bad row, such as one with no answer, has no good copy."""
-    reader = _reader(files, options, for_training=False)
-    for row in _parsed_rows(files, options, observer):
+    reader = reader_for(files, options, for_training=False)
+    for row in parsed_rows(files, options, observer):
         with suppress(BadRowError):
             if not isinstance(found := reader.read(row)[1], LeftOut):
                 yield from (_group_of(one, one.to_bytes()) for one in _each(found))
@@ -305,12 +311,14 @@ def _group_of(row: Parsed, content: bytes) -> bytes:
     return hashlib.sha256(content).digest() if isinstance(row, Chat) else row.prompt_digest
 
 
-def _reader(files: Sequence[Path], options: ReadOptions, *, for_training: bool) -> Reader:
+def reader_for(files: Sequence[Path], options: ReadOptions, *, for_training: bool) -> Reader:
     columns, numbers = options.columns, _numbers(files, options)
     if columns.method == "sft":
         return RowReader(columns, for_training=for_training, numbers=numbers)
     if columns.method == "grpo":
         return PromptReader(columns, for_training=for_training, numbers=numbers)
+    if columns.method == "reward_model" and options.is_scored:
+        return ScoredReplyReader(columns, numbers=numbers)
     return PreferenceReader(columns, numbers=numbers)
 
 
@@ -321,7 +329,7 @@ def _numbers(files: Sequence[Path], options: ReadOptions) -> Numbers:
     def in_column(name: str) -> set[float]:
         if not all(map(Path.is_file, files)):
             return {1}  # a pipe can be read only once, so assume a label and train no bad row
-        return numbers_in(row.get(name) for row in _parsed_rows(files, options, Observer()))
+        return numbers_in(row.get(name) for row in parsed_rows(files, options, Observer()))
 
     return in_column
 

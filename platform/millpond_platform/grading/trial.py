@@ -42,7 +42,8 @@ def try_graders(
     for index, spec in enumerate(recipe.millpond.graders):
         if not isinstance(spec, RewardModelGrader):  # which needs a worker
             with blaming(f"recipe.millpond.graders.{index}", RecipeError):
-                if isinstance(spec, OpenPondGraders) and METHODS[recipe.method].samples:
+                is_trained_on = METHODS[recipe.method].samples and not recipe.millpond.evaluate
+                if isinstance(spec, OpenPondGraders) and is_trained_on:
                     from millpond_platform.grading.openpond import require_training_reward
 
                     require_training_reward(spec)

@@ -65,7 +65,8 @@ class RewardModel:
             slopes[[high, low], 0] += 2 * options.center_rewards * offset
             if not is_tie:
                 ordered.append((scores[high], scores[low]))
-        total, slopes = total / len(pairs), slopes / len(pairs)
+        count = len(pairs) or 1  # an evaluation also scores lone replies
+        total, slopes = total / count, slopes / count
         if weight := options.bucket_weight:
             loss, of_buckets = _cross_entropy(outputs[:, 1:], labels)
             total, slopes[:, 1:] = total + weight * loss, weight * of_buckets

@@ -18,6 +18,7 @@ from millpond_platform.grading.trial import try_graders
 from millpond_platform.models.files import find_model, find_tokenizer
 from millpond_platform.packing.forest import CHOSEN, REJECTED
 from millpond_platform.planning.answers import expected_answers
+from millpond_platform.planning.evaluating import fitted_to_data
 from millpond_platform.planning.preference_notes import true_and_false
 from millpond_platform.planning.prepare import TokenisedData, check, pinned_value, why_untrainable
 from millpond_platform.results.adapter import TEMPLATE_FILE
@@ -44,6 +45,9 @@ def check_with_parent(
     observer: Observer,
 ) -> TokenisedData:
     """Runs `check` with the parent's set-up wherever the recipe gives none of its own."""
+    if recipe.millpond.evaluate:
+        size, has_head = settings.max_data_bytes, bool(parent and parent.heads)
+        recipe = fitted_to_data(recipe, data, size, observer, is_reward_model=has_head)
     if not parent:
         return check(recipe, data, settings, observer)
     setup, asked = parent.setup, recipe.millpond
@@ -52,7 +56,8 @@ def check_with_parent(
     if base := parent.base:
         model = replace(checked.model, id=base.name, recorded_revision=base.revision)
         checked = replace(checked, model=model)
-        observer.note(f"The base model is the fully tuned model of {base.name}.")
+        if parent.weights or not asked.evaluate:
+            observer.note(f"The base model is the fully tuned model of {base.name}.")
     tokenizer, own = checked.tokenizer, checked.recipe.millpond
     has_its_template = not asked.chat_template or asked.chat_template == setup.template
     if has_its_template:
@@ -70,6 +75,8 @@ def check_with_parent(
         "stop tokens": has_its_template and setup.stop_ids,
         "4-bit base model": own.quantize and not asked.quantize,
     }
+    if own.evaluate:  # nothing goes on from the parent, which is itself the subject
+        return checked
     if names := [name for name, is_taken in taken.items() if is_taken]:
         observer.note(f"Taken over from the parent: {', '.join(names)}.")
     if parent.weights:

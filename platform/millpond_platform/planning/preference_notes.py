@@ -31,7 +31,7 @@ def preference_notes(recipe: Recipe, datasets: Sequence[Dataset]) -> Iterator[st
     if cut := sum(dataset.cut_replies for dataset in datasets):
         replies = "1 reply" if cut == 1 else f"{cut:,} replies"
         yield f"Cut the end off {replies}. To keep more, raise " + _limit(recipe)
-    if recipe.method == "kto" and datasets[0].rows:
+    if recipe.method == "kto" and datasets[0].rows and recipe.millpond.trains:
         yield _balance(*true_and_false(datasets[0]), recipe.millpond.method_options)
 
 

@@ -14,6 +14,7 @@ from millpond_platform.common.text import counted
 from millpond_platform.data.dataset import Dataset, tokenise
 from millpond_platform.data.held_out_tasks import held_out_tasks
 from millpond_platform.data.preferences.mismatched import with_mismatched
+from millpond_platform.data.scored_rows import placed_tasks
 from millpond_platform.data.selection import Ranking, split_off
 from millpond_platform.data.source import grades_held_out_rows, open_sources
 from millpond_platform.data.tokens import Tokens, token_counts
@@ -22,6 +23,7 @@ from millpond_platform.models.files import ModelFiles, find_model, find_tokenize
 from millpond_platform.models.scorers import scorer_of
 from millpond_platform.models.shape import ModelShape
 from millpond_platform.planning.answers import check_answers
+from millpond_platform.planning.evaluating import require_few_enough
 from millpond_platform.planning.preference_notes import preference_notes, why_nothing_is_left
 from millpond_platform.planning.reward_models import with_folders_pinned
 from millpond_platform.planning.template_use import kept_variables, note_template
@@ -85,7 +87,8 @@ def check(recipe: Recipe, data: DataPaths, settings: Settings, observer: Observe
     model = find_model(pin.id, pinned_value(pin.revision))
     shape = read_shape(model.id, model.folder)
     recipe = _fitted(recipe, shape, observer)
-    if recipe.method == "reward_model" and not scorer_of(model.folder).stock:
+    is_new_scorer = recipe.method == "reward_model" and recipe.millpond.trains
+    if is_new_scorer and not scorer_of(model.folder).stock:
         observer.note(
             "AutoModelForSequenceClassification cannot load a reward model of this family. The "
             "model card will define a class that does."
@@ -107,6 +110,8 @@ def check(recipe: Recipe, data: DataPaths, settings: Settings, observer: Observe
         if recipe.method == "grpo":  # whose policy thinks on every prompt, or on none
             tokenizer = replace(tokenizer, switch_follows_rows=False)
         _verify_tokenizer(recipe, tokenizer, tokenizer_files)
+        if recipe.millpond.evaluate:
+            require_few_enough(len(sources[0].rows))
         cache = Storage.at(settings.cache("tokens"))
         train, *held_out = (
             tokenise(source, tokenizer, recipe, cache, observer) for source in sources
@@ -114,8 +119,11 @@ def check(recipe: Recipe, data: DataPaths, settings: Settings, observer: Observe
         tasks = []
         if grades_held_out_rows(recipe):
             scored = held_out[0] if held_out else train
-            rows = range(len(scored.rows)) if held_out else sorted(_split_off(train, recipe))
+            is_whole = held_out or recipe.millpond.evaluate
+            rows = range(len(scored.rows)) if is_whole else sorted(_split_off(train, recipe))
             tasks = [*held_out_tasks(sources[-1], scored, rows, recipe.method, tokenizer.tokenizer)]
+        if recipe.millpond.evaluate:
+            tasks = [*placed_tasks(train, tasks or train.tokens.tasks)]
     usage = merged(part.usage for part in (train, *held_out))
     note_template(tokenizer, usage, observer, is_scored=recipe.method == "reward_model")
     shared = set(sources[0].kept_out)
@@ -149,6 +157,8 @@ def why_untrainable(checked: TokenisedData) -> str | None:
         )
     if not checked.train.rows:
         cause = why_nothing_is_left(checked.train, checked.recipe)
+        if checked.recipe.millpond.evaluate:
+            return "No row can be scored." + cause
         return "No row can be trained, so there is nothing to learn." + cause
     if checked.held_out and not checked.held_out.rows:
         cause = why_nothing_is_left(checked.held_out, checked.recipe)
@@ -222,7 +232,7 @@ def make_plan(
         scores_texts=recipe.method == "reward_model" and checked.train.usage.shared is None,
     )
     _refuse_cut_short(plan)
-    if plan.samples and not recipe.millpond.qualify_groups:
+    if plan.samples and recipe.millpond.trains:
         _note_too_few_prompts(plan, observer)
     if plan.samples and (pattern := recipe.millpond.answer_regex):
         check_answers(pattern, train, observer)
@@ -289,7 +299,7 @@ def _note_row_changes(checked: TokenisedData, observer: Observer) -> None:
         cause = "being" if recipe.method == "sft" else "having a prompt that is"
         rows = counted(checked.kept_out, noun)
         observer.note(f"Kept {rows} out of training, for {cause} in the held-out data too.")
-    if duplicates := checked.train.duplicates:
+    if (duplicates := checked.train.duplicates) and not recipe.millpond.evaluate:
         copies = counted(duplicates, f"duplicate {noun}")
         observer.note(f"The training data has {copies}, all kept.")
     for note in preference_notes(recipe, checked.datasets):
@@ -319,6 +329,8 @@ def _refuse_cut_short(plan: Plan) -> None:
 
 def _split(checked: TokenisedData) -> tuple[Tokens, Tokens]:
     whole = checked.train
+    if checked.recipe.millpond.evaluate:  # whose passes are sized as if the rows were trained
+        return whole.tokens, whole.tokens
     if checked.held_out:
         return whole.tokens, checked.held_out.tokens
     is_held = whole.tokens.marked(_split_off(whole, checked.recipe))

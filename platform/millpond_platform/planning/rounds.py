@@ -67,7 +67,8 @@ def rounds_of(plan: Plan, options: RunOptions, execution: Execution) -> list[Rou
         rounds.append(Round(prompts, members, plan.train.longest_example, plan.reply_room))
     if asked := min(options.samples, plan.held_out.rows):
         # A reply has twice the room of the expected one, which is part of the example.
-        rounds.append(Round(asked, 1, longest, plan.reply_room or max(MIN_ROOM, longest)))
+        room = plan.reply_room or options.reply_limit or max(MIN_ROOM, longest)
+        rounds.append(Round(asked, 1, longest, room))
     return [one.of_a_worker(execution) for one in rounds]
 
 

@@ -22,6 +22,7 @@ from millpond_platform.planning.order import (
 )
 from millpond_platform.planning.pace import Pace
 from millpond_platform.planning.rollout_work import Grading, Rollouts, count_rollouts
+from millpond_platform.planning.scoring_work import count_scoring
 from millpond_platform.results.file_list import model_list_of
 from millpond_platform.runs.evaluation import (
     likely_reply_tokens,
@@ -71,6 +72,7 @@ class Work(Document):
     rollouts: Rollouts | None = omitted_at(None)
     reply_tokens: float = omitted_at(0.0)  # the mean that a run which samples is counted for
     pace: Pace | None = omitted_at(None)  # where the model has been timed on the hardware
+    scored_rows: int = omitted_at(0)  # of an evaluation
 
     @property
     def trained_parameters(self) -> int:
@@ -79,6 +81,10 @@ class Work(Document):
     @property
     def is_qualification(self) -> bool:
         return bool(self.rollouts and self.rollouts.is_qualification)
+
+    @property
+    def trains(self) -> bool:
+        return not (self.is_qualification or self.scored_rows)
 
     @property
     def rounds(self) -> int:
@@ -165,6 +171,8 @@ def count_work(
         "adaptation": tuple(describe_adaptation(plan, shape)),
         "grading": Grading.of(plan, options),
     }
+    if options.evaluate:
+        return Work(**shared | count_scoring(counter, held_out, options))
     if plan.samples:
         return _with_rollouts(counter, train, held_out, options, shared)
     epochs, last_rows = whole_epochs_and_rest(schedule)

@@ -51,13 +51,9 @@ class JobCaps(NamedTuple):
         if recommended := forecast.recommended_seconds:
             advice = f"The recommended cap is {self._to_cover(already_used + recommended)}."
         if self.seconds < least:
-            start = "start-up, the reference pass" if forecast.reference else "start-up"
-            needed = f"{start}, one step, a checkpoint and publication"
-            if forecast.is_qualification:
-                needed = "start-up and one round of sampling and grading"
             raise RequestError(
                 CAP_BELOW_MINIMUM,
-                f"{cap} may not pay for {needed}. The least that is accepted is "
+                f"{cap} may not pay for {forecast.least_work}. The least that is accepted is "
                 f"{self._to_cover(least)}. {advice}",
                 SPEND_FIELD if self.is_by_spend else self.wall_field,
             )

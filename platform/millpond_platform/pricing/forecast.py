@@ -26,6 +26,7 @@ from millpond_platform.pricing.timing import (
 from millpond_platform.results.job import Phase
 from millpond_platform.results.result import Failure
 from millpond_platform.runs.checkpoints import seconds_between_checkpoints
+from millpond_platform.runs.evaluation import ROWS_PACKED_TOGETHER
 from millpond_platform.runs.folder import Cap
 from millpond_platform.spec.execution import Rates
 from millpond_platform.spec.flags import omitted_at
@@ -68,8 +69,15 @@ class Forecast(Document):
         return span if (span := self._of(Part.REFERENCE)).expected else None
 
     @property
-    def is_qualification(self) -> bool:
-        return all(one.phase != "publication" for one in self.phases)
+    def least_work(self) -> str:
+        """Says what `least_seconds` is the time for."""
+        phases = {one.phase for one in self.phases}
+        if "publication" in phases:
+            start = "start-up, the reference pass" if self.reference else "start-up"
+            return f"{start}, one step, a checkpoint and publication"
+        if "rollouts" in phases:
+            return "start-up and one round of sampling and grading"
+        return "start-up and scoring the first rows"
 
     @property
     def least_seconds(self) -> float:
@@ -163,13 +171,17 @@ def forecast(
             once |= by_length | {Part.EVALUATION: by_length[Part.EVALUATION].plus(graded)}
         else:
             scored, longest = once[Part.SAMPLING], _longest_sampling(work, records, rates)
-            starting = starting_graders(work, rates).times(1 / 2)  # once, for the two rounds
+            rounds = 1 if work.scored_rows else 2
+            starting = starting_graders(work, rates).times(1 / rounds)
             once[Part.SAMPLING] = scored._replace(high=max(scored.high, longest)).plus(
                 graded, starting
             )
             if training := work.training.seconds(work.execution, rates):  # none may be left
                 share = work.first_step.seconds(work.execution, rates) / training
                 first_step = once[Part.TRAINING].times(share)
+            if rows := work.scored_rows:  # whose first group is the least that gives a result
+                share = min(ROWS_PACKED_TOGETHER / rows, 1)
+                first_step = once[Part.EVALUATION].plus(scored, graded).times(share).plus(starting)
 
     def phase_time(phase: Phase, counts: dict[Part, int]) -> PhaseTime:
         spans = [once[part].times(count) for part, count in counts.items() if part in once]
@@ -203,7 +215,7 @@ def _is_in(part: Part, work: Work) -> bool:
         case Part.ROLLOUT | Part.GRADING:
             return bool(work.rollouts)
         case Part.CHECKPOINT | Part.PUBLICATION:
-            return not work.is_qualification
+            return work.trains
         case _:
             return True
 
@@ -244,7 +256,8 @@ def _phases(work: Work, intervals: float, *, must_download: bool) -> dict[Phase,
     `intervals` says how many times the steps last from one timed checkpoint to the next.
     """
     scores, samples = int(work.evaluation.tokens > 0), int(work.sampling.tokens > 0)
-    checkpoints, trains = int(intervals) + 1, int(not work.is_qualification)
+    checkpoints, trains = int(intervals) + 1, int(work.trains)
+    before = int(not work.scored_rows)  # an evaluation measures only once
     if work.checkpoint_every:
         checkpoints = math.ceil(work.steps / work.checkpoint_every)
     # Each validation may be the best so far, and so be saved.
@@ -253,8 +266,8 @@ def _phases(work: Work, intervals: float, *, must_download: bool) -> dict[Phase,
         "backbone_materialization": {Part.DOWNLOAD: int(must_download), Part.LOAD: 1},
         "baseline_evaluation": {
             Part.REFERENCE: int(work.reference.tokens > 0),
-            Part.EVALUATION: scores,
-            Part.SAMPLING: samples,
+            Part.EVALUATION: scores * before,
+            Part.SAMPLING: samples * before,
         },
         "rollouts": dict.fromkeys((Part.ROLLOUT, Part.GRADING), int(work.rounds > 0)),
         "optimization": {Part.TRAINING: trains},

@@ -57,6 +57,8 @@ def phases_of(
                     seconds["optimization"] += rollout.update_seconds
             case events.Stepped():
                 seconds["optimization"] += event.seconds
+            case events.Scored():
+                seconds["final_evaluation"] += event.seconds
             case events.Evaluated():
                 seconds[_evaluation_at(event.step)] += event.seconds
             case events.Timed(part="sampling"):

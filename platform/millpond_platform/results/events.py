@@ -7,6 +7,7 @@ from pydantic import Field
 from millpond_platform.common.documents import UNLESS_USED, Document
 from millpond_platform.results.rollouts import Qualification
 from millpond_platform.results.scores import Accuracy, Metric
+from millpond_platform.results.scoring import ScoredRow
 from millpond_platform.spec.execution import Execution
 from millpond_platform.spec.flags import omitted_at
 
@@ -100,6 +101,16 @@ class Qualified(Document):
     qualification: Qualification
 
 
+class Scored(Document):
+    """An evaluation has scored its next rows. It ends, and publishes nothing, once all are done."""
+
+    type: Literal["scored"] = "scored"
+    done: int
+    total: int
+    seconds: float
+    rows: tuple[ScoredRow, ...]
+
+
 class Checkpointed(Document):
     type: Literal["checkpoint"] = "checkpoint"
     step: int
@@ -143,6 +154,7 @@ Event = (
     | Evaluated
     | Sampled
     | Qualified
+    | Scored
     | Checkpointed
     | Published
     | Released

@@ -19,6 +19,7 @@ from millpond_platform.results.scores import (
     nats,
     percent,
 )
+from millpond_platform.results.scoring import Scoring
 from millpond_platform.spec.execution import Execution
 from millpond_platform.spec.flags import omitted_at
 from millpond_platform.spec.methods import MethodName
@@ -193,6 +194,7 @@ class Result(Readable, Findings, _Outcome):
     grading: Grading | None = omitted_at(None)
     qualification: Qualification | None = omitted_at(None)
     early_stop: str | None = omitted_at(None)  # why, if early stopping ended the run
+    scoring: Scoring | None = omitted_at(None)  # of an evaluation
 
     @property
     def best_reward(self) -> float | None:

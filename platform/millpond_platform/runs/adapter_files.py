@@ -136,7 +136,8 @@ def as_parent(
         mode = mode if recipe.is_full else "shared"  # in which no ranks are frozen
     elif not recipe.is_full:
         mode = recipe.millpond.adapter_mode or "residual_append"
-        _check_mode(adapter, mode, recipe.lora)
+        if not recipe.millpond.evaluate:  # whose new ranks stay at zero, and are never published
+            _check_mode(adapter, mode, recipe.lora)
     content = save(weights | adapter.heads)
     parent = Parent(
         sha256=sha256(content),

@@ -18,7 +18,7 @@ from millpond_platform.runs.certainty import ENOUGH_FOR_A_RATE, too_few_rows
 from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.run_options import RunOptions
 
-_ROWS_PACKED_TOGETHER = 256
+ROWS_PACKED_TOGETHER = 256
 MIN_ROOM = 1_024  # tokens: an untuned model often answers at many times the expected length
 _USUAL_UNTUNED_REPLY = 128
 _LOOP_TOKENS = 128
@@ -55,9 +55,11 @@ def rows_scored(plan: Plan, settings: RunOptions) -> int:
     return min(plan.held_out.rows, settings.samples) if plan.samples else plan.held_out.rows
 
 
-def request_for(question: Question, plan: Plan, context: int | None) -> SampleRequest:
+def request_for(
+    question: Question, plan: Plan, context: int | None, limit: int | None = None
+) -> SampleRequest:
     """Asks for a greedy reply, with the same room before and after training."""
-    room = max(MIN_ROOM, 2 * len(question.expected))
+    room = limit or max(MIN_ROOM, 2 * len(question.expected))
     room = plan.method_options.max_new_tokens if plan.samples else room
     room = min(room, context - len(question.prompt)) if context else room
     return SampleRequest(np.array(question.prompt, np.int32), room, plan.stop_token_ids)
@@ -65,8 +67,8 @@ def request_for(question: Question, plan: Plan, context: int | None) -> SampleRe
 
 def row_groups(tokens: Tokens) -> Iterator[range]:
     """Yields the held-out rows that are packed together."""
-    for start in range(0, tokens.rows, _ROWS_PACKED_TOGETHER):
-        yield range(start, min(start + _ROWS_PACKED_TOGETHER, tokens.rows))
+    for start in range(0, tokens.rows, ROWS_PACKED_TOGETHER):
+        yield range(start, min(start + ROWS_PACKED_TOGETHER, tokens.rows))
 
 
 def is_looping(reply: list[int], question: Question) -> bool:
@@ -116,7 +118,7 @@ def check_evaluation(
     if settings.needs_validations:
         require_validations(plan, settings)
     questions = questions_of(held_out, settings.samples)
-    if not settings.qualify_groups:
+    if settings.trains:
         _note_what_is_measured(plan, settings, len(questions), observer)
     if settings.answer_regex and not plan.samples:
         expected = [

@@ -14,6 +14,7 @@ from millpond_platform.results.events import (
     Published,
     Qualified,
     Sampled,
+    Scored,
     Started,
     Stepped,
 )
@@ -31,6 +32,7 @@ from millpond_platform.results.result import (
 )
 from millpond_platform.results.rollouts import Qualification
 from millpond_platform.results.scores import Passed, RewardScore, loss_change, scores_of
+from millpond_platform.results.scoring import ScoredRow, Scoring
 from millpond_platform.runs.early_stopping import plateau
 from millpond_platform.runs.evaluation import validation_steps
 from millpond_platform.spec.execution import Execution
@@ -62,6 +64,7 @@ class History:
         self.execution: Execution | None = None
         self.published: Published | None = None
         self.qualification: Qualification | None = None
+        self.scored_rows: list[ScoredRow] = []
         for event in events:
             self.add(event)
 
@@ -84,6 +87,8 @@ class History:
                 self.published = event
             case Qualified():
                 self.qualification = event.qualification
+            case Scored():
+                self.scored_rows[event.done - len(event.rows) :] = event.rows
 
     def metrics(self) -> bytes:
         lines = (step.model_dump(include=_METRICS) | step.metrics for step in self.steps.values())
@@ -170,6 +175,7 @@ class History:
             grading=_grading(plan, settings) if findings.held_out_reward else None,
             qualification=self.qualification,
             early_stop=self.plateau(validations, settings),
+            scoring=self._scoring(plan, settings),
             best_step=best.step if best else None,
             best_loss=best.loss if best and best.reward is None else None,
             best_checkpoint=self.checkpoints.get(best.step) if best else None,
@@ -179,6 +185,18 @@ class History:
             peak_memory_bytes=max((s.peak_memory_bytes for s in self.steps.values()), default=None),
             samples=self._before_and_after(step or max(self.samples, default=0)),
             held_out_rows=self._rows(plan, step) if step else None,
+        )
+
+    def _scoring(self, plan: Plan, settings: RunOptions) -> Scoring | None:
+        if not settings.evaluate:
+            return None
+        graders = [_grading(plan, settings).graders_sha256, settings.answer_regex]
+        return Scoring(
+            subject=settings.evaluate.subject or "the model",
+            method=plan.method,
+            planned_rows=plan.held_out.rows,
+            graders_sha256=canonical_hash(graders) if settings.graders or graders[1] else None,
+            rows=tuple(self.scored_rows),
         )
 
     @property

@@ -210,6 +210,7 @@ def _purge_job(service: Service, job: JobRow, path: str, now: float) -> None:
         return
     has_samples = bool(documents.planned["recipe"].get("millpond", {}).get("samples"))
     has_replies = has_samples or METHODS[cast(MethodName, job.method)].samples
+    has_replies |= bool(job.rows_to_score)
     redacted = redact_folder(service.run_folder(job).storage, has_replies=has_replies)
     with _locked(service) as session:
         journal = Journal.if_unchanged(session, job, now)

@@ -31,7 +31,7 @@ def finish_job(
     capability_hash: str,
 ) -> None:
     session, job, now, failure = journal.session, journal.job, journal.now, finish.failure
-    job.steps_done = job_outputs.steps
+    job.steps_done, job.rows_scored = job_outputs.steps, job_outputs.rows_scored
     job.steps_skipped = min(job.steps_skipped, job.steps_done)
     if failure:
         job.terminal_reason = shortened(f"{failure.code}: {failure.message}")
@@ -43,7 +43,8 @@ def finish_job(
         journal.event(TIME_SPENT, dict(job_outputs.phases), "How many seconds each phase took.")
     if job.spent and not _is_chargeable(journal, finish, job_outputs):
         amount, job.spent = dollars(job.spent), 0
-        message = f"The job saved no weights, so its {usd(amount)} is not charged."
+        nothing = "scored no rows" if job.rows_to_score else "saved no weights"
+        message = f"The job {nothing}, so its {usd(amount)} is not charged."
         journal.add_event(NOT_CHARGED, message, {"waivedUsd": amount})
     message = failure.message if failure else _success_message(journal, job_outputs)
     level: Level = "error" if finish.state is State.FAILED else "info"
@@ -70,6 +71,8 @@ def _is_chargeable(journal: Journal, finish: Finish, job_outputs: JobOutputs) ->
     job = journal.job
     if job_outputs.qualification or (finish.failure and finish.failure.code == NoSignalError.code):
         return True  # either is a verdict on the data and the graders
+    if job.rows_scored:
+        return True
     inherited = job.recovery["completedGroups"] if job.recovery else 0
     for artifact in job_outputs.artifacts:
         if artifact.kind == "checkpoint" and artifact.metadata["policyVersion"] > inherited:
@@ -86,6 +89,11 @@ def _is_chargeable(journal: Journal, finish: Finish, job_outputs: JobOutputs) ->
 def _success_message(journal: Journal, job_outputs: JobOutputs) -> str:
     """Returns the job's last message, after recording any cancel or stop that came too late."""
     job = journal.job
+    if job.rows_to_score:
+        if job.state == State.CANCELLING:
+            message = "The cancel came too late: every row was already scored."
+            journal.add_event(TOO_LATE, message, level="warning")
+        return f"Scored {counted(job.rows_scored, 'row')}, and trained nothing."
     if qualification := job_outputs.qualification:
         if job.state in (State.CANCELLING, State.STOPPING):
             message = "The request to end it came too late: the groups were already graded."

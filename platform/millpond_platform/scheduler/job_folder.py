@@ -43,6 +43,7 @@ class JobOutputs(NamedTuple):
     phases: Mapping[str, float] = {}  # the seconds of all attempts
     qualification: Qualification | None = None
     early_stop: str | None = None
+    rows_scored: int = 0
 
 
 def _run(planned: PlannedJob, offering: Offering, execution: Execution) -> Run:
@@ -164,6 +165,7 @@ class JobFolder:
             *report_artifacts(self.run.storage, result, worker),
             *trace_artifacts(manifest),
         ]
+        scored = len(result.scoring.rows) if result.scoring else 0
         return JobOutputs(
-            result.steps, artifacts, record, phases, result.qualification, result.early_stop
+            result.steps, artifacts, record, phases, result.qualification, result.early_stop, scored
         )

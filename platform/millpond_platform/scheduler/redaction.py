@@ -19,7 +19,7 @@ from millpond_platform.store.tables import JobDocumentsRow, Json, OutputRow, Pre
 from millpond_platform.system.storage import Storage
 
 DELETED = "[deleted]"
-_HOLDERS_OF_TEXTS = ("samples", "replies", "qualification", "rollout", "groups")
+_HOLDERS_OF_TEXTS = ("samples", "replies", "qualification", "rollout", "groups", "scoring", "rows")
 # A grader's error may quote the row that it failed on.
 _TEXTS = {"prompt", "expected", "generated", "before", "after", "output", "text", "error"}
 _TEXTS |= {"graderError"}

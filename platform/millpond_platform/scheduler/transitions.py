@@ -7,6 +7,7 @@ from functools import reduce
 from sqlalchemy import func, select
 
 from millpond_platform.common.errors import ConflictError
+from millpond_platform.common.text import counted
 from millpond_platform.common.units import dollars
 from millpond_platform.pricing.offerings import Offering
 from millpond_platform.pricing.time_left import Progress
@@ -125,7 +126,7 @@ def record_event(
             )
             if job.state == State.PROVISIONING:
                 phase = "Sampling and grading" if job.qualify_groups else "Measuring the base model"
-                journal.move(State.RUNNING, phase, message)
+                journal.move(State.RUNNING, "Scoring" if job.rows_to_score else phase, message)
             else:
                 journal.log(message)
         case events.Stepped():
@@ -141,6 +142,10 @@ def record_event(
         case events.Qualified():
             metric_events.record_qualification(journal, event.qualification)
             _set_phase(journal, "Releasing the workers")
+        case events.Scored():
+            job.rows_scored = event.done
+            journal.log(f"Scored {event.done:,} of {counted(event.total, 'row')}.")
+            _set_phase(journal, "Scoring" if event.done < event.total else "Releasing the workers")
         case events.Checkpointed() if job.event_count < metric_events.MAX_STEP_EVENTS:
             data = {"checkpointId": event.name, "step": event.step}
             journal.event("checkpoint", data, f"Saved step {event.step:,}.")
@@ -189,6 +194,9 @@ def request_state(
         if (state, wanted) == (State.QUEUED, State.STOPPING):
             message = "The job has not started, so it has nothing to keep. Cancel it instead."
             raise ConflictError("job_not_started", message)
+        if wanted is State.STOPPING and job.rows_to_score:
+            message = "An evaluation has no steps. Cancel it, which keeps the rows it has scored."
+            raise ConflictError("job_not_stoppable", message)
         phase, what = _REQUESTS[wanted]
         Journal(session, job, time.time()).move(wanted, phase, f"{caller.user} asked to {what}.")
     return job

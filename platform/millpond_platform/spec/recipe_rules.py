@@ -23,6 +23,10 @@ def require_consistent(recipe: Recipe, *, is_check: bool = False) -> None:
     if own.qualify_groups and not METHODS[recipe.method].samples:
         message = say("Only a method that samples can be qualified. Give {--method} grpo.")
         raise RecipeError(message).at("recipe.method")
+    of_training = own.qualify_groups, recipe.is_full, own.adapter_mode, own.needs_validations
+    if own.evaluate and any(of_training):
+        message = "An evaluation trains nothing. Leave out the settings of training."
+        raise RecipeError(message).at("recipe.millpond.evaluate")
     if (own.reply_tokens or 0) > own.max_new_tokens:
         message = say(
             "{--reply-tokens} is {mean:,}, but {--max-new-tokens} cuts every reply off at "

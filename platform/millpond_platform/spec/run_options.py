@@ -13,6 +13,7 @@ from millpond_platform.common.documents import (
     Ref,
     Wire,
 )
+from millpond_platform.spec.evaluation_request import EvaluationRequest
 from millpond_platform.spec.flags import Flag, omitted_at
 from millpond_platform.spec.graders import MAX_GRADERS, Grader
 from millpond_platform.spec.methods import MethodOptions
@@ -248,6 +249,16 @@ class RunOptions(OptimizerOptions, MethodOptions):
     graders: Annotated[tuple[Grader, ...], Field(max_length=MAX_GRADERS)] = omitted_at(())
     # Makes the run a qualification, which samples and grades this many groups and trains nothing.
     qualify_groups: Annotated[Integer, Field(ge=1, le=MAX_QUALIFY_GROUPS)] | None = omitted_at(None)
+    evaluate: EvaluationRequest | None = omitted_at(None)
+
+    @property
+    def trains(self) -> bool:
+        return not (self.qualify_groups or self.evaluate)
+
+    @property
+    def reply_limit(self) -> int | None:
+        """Returns the most tokens in an evaluation's replies, if its user has chosen that."""
+        return self.evaluate.max_new_tokens if self.evaluate else None
 
     @property
     def step_to_publish(self) -> Literal["last", "best"]:

@@ -19,6 +19,7 @@ _SHOWN = select(
         "project_revision", "state", "phase", "version", "queue_position", "steps_done",
         "steps_planned", "spent", "terminal_reason", "created_at", "updated_at", "completed_at",
         "recovery", "kind", "method", "parameterization", "qualify_groups", "steps_skipped",
+        "rows_to_score", "rows_scored",
     ],
 ).where(_JOBS.team == bindparam("team"))  # fmt: skip
 _ONE = _SHOWN.where(_JOBS.id == bindparam("id"))

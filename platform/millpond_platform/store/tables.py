@@ -237,6 +237,8 @@ class JobRow(Owned):
     kind: Mapped[str] = mapped_column(default="policy_optimize")  # in OpenPond's protocol
     qualify_groups: Mapped[int] = mapped_column(default=0)  # a qualification plans no step
     steps_skipped: Mapped[int] = mapped_column(default=0)  # for having no signal
+    rows_to_score: Mapped[int] = mapped_column(default=0)  # an evaluation plans no step either
+    rows_scored: Mapped[int] = mapped_column(default=0)
 
 
 class JobDocumentsRow(Table):

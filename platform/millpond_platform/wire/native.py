@@ -82,16 +82,23 @@ class NamedJob(Readable, Document):
     parameterization: Parameterization = omitted_at("lora")
     model: str | None = omitted_at(None)
     loss: float | None = omitted_at(None)  # on the held-out rows, once the job has ended
+    is_evaluation: bool = omitted_at(False)  # so its progress counts rows, and not steps
 
     @property
     def is_full(self) -> bool:
         return self.parameterization == "full"
 
+    @property
+    def title(self) -> str:
+        """Returns what kind of job it is, such as `DPO` or `Evaluation`."""
+        trained = training_title(self.method, is_full=self.is_full)
+        return "Evaluation" if self.is_evaluation else trained
+
     def _facts(self) -> dict[str, object]:
         return {
             "Name": self.name,
             "Model": self.model,
-            "Method": training_title(self.method, is_full=self.is_full),
+            "Method": self.title,
             **self.job._facts(),
             "Held-out loss": None if self.loss is None else f"{self.loss:.4f}",
         }

@@ -178,6 +178,7 @@ def named_view(job: JobRow) -> NamedJob:
         job=job_view(job),
         method=cast(MethodName, job.method),
         parameterization=cast(Parameterization, job.parameterization),
+        is_evaluation=bool(job.rows_to_score),
     )
 
 

@@ -58,6 +58,8 @@ def outcome_of(run: Run, remarks: list[str], stored: Stored) -> Outcome | None:
     if not State(job.state).is_terminal:
         return None
     where = "before it had a report" if job.qualify_groups else "before its first step"
+    if job.rows_to_score:
+        return _of_evaluation(job, remarks)
     if job.steps_done:
         where = f"at step {job.steps_done:,} of {job.steps_planned:,}"
     saved = max(stored.checkpoints.values(), default=None)
@@ -76,6 +78,16 @@ def outcome_of(run: Run, remarks: list[str], stored: Stored) -> Outcome | None:
         advice = f"To evaluate again, run “millpond recover {source} --evaluation-only”."
         return Outcome("bad", what, code, advice)
     return Outcome("bad", what, code, _advice(code, saved, run), saved is None or code in _CHANGES)
+
+
+def _of_evaluation(job: JobRow, remarks: list[str]) -> Outcome:
+    code, _, reason = (job.terminal_reason or "").partition(": ")
+    what = [reason, f"It scored {job.rows_scored:,} of {job.rows_to_score:,} rows.", *remarks]
+    if job.state == State.CANCELLED:
+        return Outcome("", what)
+    return Outcome(
+        "bad", what, code, "Fix the cause or raise the cap, and run “millpond eval” again."
+    )
 
 
 def _evaluated_job(job: JobRow) -> str | None:

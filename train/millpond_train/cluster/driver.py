@@ -26,6 +26,7 @@ from millpond_platform.results.events import (
     Published,
     Qualified,
     Released,
+    Scored,
     Started,
 )
 from millpond_platform.runs.event_log import EventReader
@@ -134,7 +135,7 @@ class Watchdog:
         self._has_said_waiting = False
         self._token_budget = run.execution.token_budget
         self._published: Published | None = None
-        self._has_qualified = False
+        self._has_reported = False  # as a run that trains nothing does, in place of publishing
         self._abort_error: MillpondError | None = None
         self._crash: Exception | None = None
         self.is_released = False
@@ -177,7 +178,7 @@ class Watchdog:
         """Returns the error of an attempt that has ended, if it has one."""
         if self._published:
             return self._out_of_time() if self._published.out_of_time else None
-        if self._has_qualified:
+        if self._has_reported:
             return None
         if self._abort_error:
             return self._abort_error
@@ -198,7 +199,9 @@ class Watchdog:
                 case Published():
                     self._published = event
                 case Qualified():
-                    self._has_qualified = True
+                    self._has_reported = True
+                case Scored():
+                    self._has_reported = event.done == event.total
                 case Released():
                     self.is_released = True
             self._tell(event)
@@ -211,7 +214,7 @@ class Watchdog:
         if self._signals.count and self._interrupted_at is None:
             self._interrupted_at = time.monotonic()
             self._folder.interrupt(self._attempt)
-            if self._is_training:
+            if self._is_training and self._run.settings.trains:
                 self._tell(Note(text="Stopping after a checkpoint. Ctrl-C again stops at once."))
 
     def _say_if_waiting(self) -> None:

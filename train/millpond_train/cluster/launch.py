@@ -20,7 +20,7 @@ from millpond_platform.models.shape import ModelShape
 from millpond_platform.planning.check import check_graders, check_with_parent
 from millpond_platform.planning.execution import choose_execution
 from millpond_platform.planning.fallbacks import reduce_memory
-from millpond_platform.planning.prepare import make_plan
+from millpond_platform.planning.prepare import RunInputs, TokenisedData, make_plan
 from millpond_platform.results.adapter import ONLY_QUALIFIED
 from millpond_platform.results.events import Event
 from millpond_platform.results.result import Result
@@ -71,10 +71,31 @@ def train(
     observer: Observer,
     listener: RunListener,
 ) -> Result:
+    inputs = prepare(recipe, data, parent, settings, observer)
+    return start(*inputs, folder, gpu, settings, observer, listener)
+
+
+def prepare(
+    recipe: Recipe, data: DataPaths, parent: Adapter | None, settings: Settings, observer: Observer
+) -> tuple[TokenisedData, RunInputs]:
+    """Checks the data, the parent and the graders, and writes nothing."""
     require_room_to_start(recipe)
     checked = check_with_parent(recipe, data, parent, settings, observer)
     prepared = make_plan(checked, observer=observer, parent=parent)
     check_graders(checked, observer, is_sandboxed=False)
+    return checked, prepared
+
+
+def start(
+    checked: TokenisedData,
+    prepared: RunInputs,
+    folder: RunFolder,
+    gpu: str | None,
+    settings: Settings,
+    observer: Observer,
+    listener: RunListener,
+) -> Result:
+    recipe = checked.recipe
     plan, tokens, held_out = prepared.plan, prepared.train, prepared.held_out
     model, shape, limits = checked.model, checked.shape, recipe.resource_limits
     limits = limits.on(recipe.millpond.workers)
@@ -112,6 +133,8 @@ def resume(
         has_finished = bool(result and result.status == "succeeded")
         if publish and run.settings.qualify_groups:
             raise FolderError(f"{folder} {ONLY_QUALIFIED}")
+        if publish and run.settings.evaluate:
+            raise FolderError(f"{folder} is an evaluation, which has nothing to publish.")
         if publish and publish != run.settings.step_to_publish:
             options = run.settings.model_copy(update={"publish": publish})
             if publish == "best":
@@ -185,7 +208,7 @@ def _attempt(
 
 
 def _with_how_to_resume(error: MillpondError, folder: RunFolder) -> MillpondError:
-    if isinstance(error, ResumableError):
+    if isinstance(error, ResumableError) and not folder.run().settings.evaluate:
         command = f"millpond resume {shlex.quote(str(folder))}"
         error.message += f" `{command}` resumes from the last checkpoint."
     return error

@@ -30,7 +30,7 @@ def fit_to_memory(
     """Leaves the engine with the fastest Execution that fits on every worker, as a collective."""
     # A reward model is loaded later, by a process of its own.
     beside = grader_bytes(run.settings, engine.execution) * (engine.rank == 0)
-    if not run.settings.qualify_groups:
+    if run.settings.trains:
         _fit_passes(engine, run, tokens, beside, notify)
     if engine.execution.cache_tokens:
         _fit_cache(engine, run, beside, notify)

@@ -40,6 +40,7 @@ from millpond_train.worker.rollouts import RolloutGrader
 from millpond_train.worker.rows import ReferenceScorer, Rows
 from millpond_train.worker.saver import Saver
 from millpond_train.worker.scorer import Scorer
+from millpond_train.worker.scoring import RowScorer
 from millpond_train.worker.steps import Stepper
 from millpond_train.worker.stopping import Agreement, NoTimeError, StopPolicy, StopReason
 from millpond_train.worker.stored_builds import StoredBuilds
@@ -98,6 +99,7 @@ class Attempt:
             folder, number, plan, self._tokens, self._tokenizer, grading, recorder
         )
         self._stepper = Stepper(engine, self._method, plan, self._rows, policy, self._grader)
+        self._row_scorer = RowScorer(engine, run, self._tokenizer, grading, recorder)
         self._scorer = None
         if asked := run.settings.scorer:
             self._scorer = Scorer(folder, asked, engine, self._rows, self._tokenizer, recorder)
@@ -126,6 +128,8 @@ class Attempt:
         with self._processes:
             if groups := self._run.settings.qualify_groups:
                 self._qualify(groups)
+            elif self._run.settings.evaluate:
+                self._score_rows()
             else:
                 self._train()
 
@@ -138,6 +142,13 @@ class Attempt:
         self._start(0)
         try:
             self._recorder.emit(events.Qualified(qualification=self._stepper.qualify(groups)))
+        except NoTimeError:
+            self._require_a_result(0, 1, self._stop_policy.agree_to_stop(0))
+
+    def _score_rows(self) -> None:
+        self._start(0)
+        try:
+            self._row_scorer.score(self._rows.held_out, self._stop_policy.guard_of_rollout)
         except NoTimeError:
             self._require_a_result(0, 1, self._stop_policy.agree_to_stop(0))
 

@@ -32,7 +32,8 @@ class HeldOutReplies:
         by_row = evaluation.questions_by_row(tokens, self._settings.samples)
         questions, text = [*by_row.values()], self._engine.model.base.config.get_text_config()
         context = getattr(text, "max_position_embeddings", None)
-        requests = [evaluation.request_for(one, plan, context) for one in questions]
+        limit = self._settings.reply_limit
+        requests = [evaluation.request_for(one, plan, context, limit) for one in questions]
 
         def is_looping(index: int, reply: list[int]) -> bool:
             is_due = len(reply) % _TOKENS_BETWEEN_LOOP_CHECKS == 0

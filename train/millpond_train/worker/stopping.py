@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from millpond_platform.common.errors import RunInterruptedError
 from millpond_platform.pricing.forecast import BUSY_SLOWDOWN, MIN_PUBLICATION_SECONDS
 from millpond_platform.runs.checkpoints import seconds_between_checkpoints
 from millpond_platform.runs.evaluation import validation_steps
@@ -158,6 +159,11 @@ class StopPolicy:
 
         check(expected)
         return check
+
+    def require_uninterrupted(self) -> None:
+        """Raises on every worker once the attempt has been interrupted. This is a collective."""
+        if self.anyone(self._request() is StopReason.INTERRUPTED):
+            raise RunInterruptedError
 
     def anyone(self, condition: bool) -> bool:
         """Returns whether the condition holds on any worker. This is a collective."""

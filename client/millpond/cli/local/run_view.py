@@ -14,6 +14,7 @@ from millpond.cli.flags import require_amount
 from millpond.cli.local.folders import compared_folder
 from millpond.cli.qualification_view import FullRun, Span
 from millpond.cli.score_view import show_samples, show_scores
+from millpond.cli.scoreboard_view import show_scoreboard
 from millpond.cli.terminal import FAILED, INTERRUPTED, Terminal
 from millpond.cli.tracker import Tracker
 from millpond_platform.common.errors import CapError, RunInterruptedError
@@ -30,6 +31,7 @@ from millpond_platform.pricing.time_left import Progress
 from millpond_platform.results import events
 from millpond_platform.results.result import Result
 from millpond_platform.results.rollouts import Qualification
+from millpond_platform.results.scoreboard import Entry, scoreboard
 from millpond_platform.results.scores import percent
 from millpond_platform.runs.folder import Cap, Run, RunFolder
 from millpond_platform.spec.execution import Hardware
@@ -104,7 +106,7 @@ class LocalCaps:
         if is_assumed and (self._spend_cap is not None or not is_resumed):
             self._terminal.note(assumed_price(sizing.cluster.hardware.name, rate))
         recipe_caps = JobCaps(None, run.limits.wall_time_ms / 1000, rate, WALL_TIME_FIELD)
-        if not is_resumed:
+        if work.adaptation and not is_resumed:
             self._terminal.note(" ".join(work.adaptation))
         if (total := predicted.total) and not is_resumed:
             span = f"{duration(total.low)} to {duration(total.high)}"
@@ -202,7 +204,10 @@ class RunView:
             size = plan.method_options.group_size
             work = f"qualifying with {counted(groups, 'group')} of {size} replies, from {rows}"
             self._first_work = "Sampling and grading"
-        self._terminal.note(f"{plan.base_model.id}{how}: {work}")
+        title = plan.base_model.id + how
+        if asked := run.settings.evaluate:
+            title, work, self._first_work = asked.subject or title, f"scoring {rows}", "Scoring"
+        self._terminal.note(f"{title}: {work}")
         offload = ", optimizer offloaded" if execution.offload else ""
         checkpointing = ", activation checkpointing" if execution.activation_checkpointing else ""
         self._terminal.note(
@@ -235,6 +240,9 @@ class RunView:
                 loss = f"Held-out loss at step {event.step:,}: {event.loss:.4f}"
                 accuracy = f", accuracy {percent(event.accuracy)}" if event.accuracy else ""
                 self._terminal.note(loss + accuracy)
+            case events.Scored():
+                detail = f"{event.done:,} of {event.total:,}"
+                self._terminal.bar("Scored", event.done, event.total, detail, always=True)
             case events.Published() | events.Qualified():
                 self._terminal.status("Releasing the workers")
 
@@ -246,6 +254,8 @@ class RunView:
             return self._finish_qualification(result, result.qualification)
         if self._terminal.as_json:
             self._terminal.print_json(result.model_dump(mode="json"))
+        elif found := result.scoring:
+            show_scoreboard(self._terminal, scoreboard([Entry(found.subject, found)]))
         elif result.adapter_sha256:
             show_samples(self._terminal, result)
             plan = self._folder.run().plan

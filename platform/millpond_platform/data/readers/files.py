@@ -39,6 +39,7 @@ class ReadOptions:
     unit: str | None = None
     skips_bad_rows: bool = False
     keeps_columns: bool = False  # of every row, in case it is held out and graded
+    is_scored: bool = False  # by an evaluation
 
     def name(self, file: Path) -> str:
         """Returns what messages call the file."""

@@ -69,7 +69,7 @@ def list_fine_tuning_jobs(call: Calling, paging: _Paged) -> Page[FineTuningJob]:
     query = call.request.query_params
     metadata = {found[1]: query[name] for name in query if (found := _METADATA.fullmatch(name))}
     with call.service.database.reading() as session:
-        filters = [JobRow.qualify_groups == 0]  # a qualification tunes no model
+        filters = [JobRow.qualify_groups == 0, JobRow.rows_to_score == 0]  # they tune no model
         if metadata:
             asked = session.scalars(select(FineTuningRow).filter_by(team=call.team))
             keys = [one.idempotency_key for one in asked if metadata.items() <= one.labels.items()]

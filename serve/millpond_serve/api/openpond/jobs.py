@@ -205,6 +205,7 @@ def job_view(job: JobRow) -> Job:
             enqueued_at=created_at,
             as_of=timestamp(time.time()),
         )
+    done = (job.steps_done + job.rows_scored) / max(job.steps_planned + job.rows_to_score, 1)
     return Job(
         id=job.id,
         team_id=job.team,
@@ -219,7 +220,7 @@ def job_view(job: JobRow) -> Job:
         recovery=Recovery.model_validate(job.recovery) if job.recovery else None,
         phase=job.phase,
         version=job.version,
-        progress=1 if job.state == State.SUCCEEDED else job.steps_done / max(job.steps_planned, 1),
+        progress=1 if job.state == State.SUCCEEDED else done,
         rollout_progress=_progress(job),
         accrued_spend_usd=dollars(job.spent),
         terminal_reason=job.terminal_reason,
@@ -231,9 +232,10 @@ def job_view(job: JobRow) -> Job:
 
 def _progress(job: JobRow) -> StepProgress:
     skipped = min(job.steps_skipped, job.steps_done)  # a retry may have gone back
+    qualified = job.qualify_groups * (job.state == State.SUCCEEDED)
     return StepProgress(
-        groups_completed=job.steps_done or job.qualify_groups * (job.state == State.SUCCEEDED),
-        groups_target=job.qualify_groups or job.steps_planned,
+        groups_completed=job.steps_done or job.rows_scored or qualified,
+        groups_target=job.qualify_groups or job.rows_to_score or job.steps_planned,
         optimizer_updates_applied=job.steps_done - skipped,
         optimizer_updates_skipped=skipped,
     )

@@ -8,6 +8,7 @@ from starlette.responses import PlainTextResponse, Response
 from millpond_platform.admission import recovery
 from millpond_platform.common.errors import ConflictError, InputError
 from millpond_platform.results.job import State
+from millpond_platform.results.scoreboard import Entry, scoreboard
 from millpond_platform.scheduler import retention, transitions
 from millpond_platform.spec.recovery import MAX_SECONDS
 from millpond_platform.store import owned
@@ -101,7 +102,9 @@ def _page(call: Call, job_id: str, refusal: Refusal | None, typed: Mapping[str, 
         again = JobForm.of_job(job, run.planned.recipe, detail.submission["source"])
     if again and qualification and qualification.can_learn:
         again = again.changed(replyTokens=str(qualification.reply_tokens))
-    chosen = read_step(call.service, job, typed.get("step", "")) if run.plan.samples else None
+    has_rollouts = run.plan.samples and not job.rows_to_score
+    chosen = read_step(call.service, job, typed.get("step", "")) if has_rollouts else None
+    scoring = stored.result and stored.result.scoring
     pinned = f"?step={chosen.step}" if chosen and chosen.is_pinned else ""
     samples = stored.result.samples[:_MAX_REPLIES] if stored.result else ()
     opening, prompts = split_prompts([sample.prompt for sample in samples])
@@ -111,6 +114,7 @@ def _page(call: Call, job_id: str, refusal: Refusal | None, typed: Mapping[str, 
         refusal,
         address=f"{HOME}/jobs/{job.id}{pinned}",
         chosen=chosen,
+        board=scoring and scoreboard([Entry(scoring.subject, scoring)]),
         qualified=qualification and ShownRollout.of(qualification.rollout),
         job=job,
         run=run,
