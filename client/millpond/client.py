@@ -37,6 +37,7 @@ from millpond_platform.results.comparison import (
 from millpond_platform.results.data_report import DataCheck
 from millpond_platform.results.job import Usage
 from millpond_platform.results.scoreboard import Scoreboard, scoreboard
+from millpond_platform.spec.inheritance import inherited
 from millpond_platform.spec.recipe import Optimizer
 from millpond_platform.spec.recipe_input import as_qualification
 from millpond_platform.spec.run_options import QUALIFY_GROUPS
@@ -264,7 +265,7 @@ class Client(JobClient):
         if (parent := settings.pop("resume_from", None)) is not None:
             known = parent_settings(self, parent)
             if not (recipe := settings.get("recipe")):
-                settings = parents.inherited(known, settings) | settings
+                settings = inherited(known, settings) | settings
             if not (recipe or {}).get("baseModel"):
                 settings["model"] = settings.get("model") or known.get("baseModel")
             if not parents.is_job(parent):

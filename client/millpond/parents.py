@@ -28,14 +28,9 @@ from millpond_platform.results.adapter import (
 )
 from millpond_platform.results.file_list import MODEL_FOLDER
 from millpond_platform.spec.job import JOB_ID
-from millpond_platform.spec.settings import SETTINGS
 
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 _MODEL_ENTRIES = (MODEL_FILE, MODEL_INDEX)
-_INHERITED = {
-    "shared": ("rank", "alpha", "rslora", "target_modules"),
-    "sequential_merge": ("rank",),
-}
 
 
 class _LocalFolder(NamedTuple):
@@ -137,16 +132,6 @@ def settings_of(folder: Folder) -> dict[str, Any]:
         }
     except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise unreadable_parent(error) from None
-
-
-def inherited(parent: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the settings that the given adapter mode takes from the parent, by their names."""
-    mode = None if given.get("full") else given.get("adapter_mode")
-    settings = (SETTINGS[name] for name in _INHERITED.get(mode or "", ()))
-    taken = {one.name: parent[one.key] for one in settings if one.key in parent}
-    if given.get("method") == "reward_model" and "target_modules" in taken:
-        taken["target_modules"] = [one for one in taken["target_modules"] if one != "lm_head"]
-    return taken
 
 
 def require_uploadable(location: str, settings: Mapping[str, Any]) -> None:

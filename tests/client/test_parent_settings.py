@@ -3,8 +3,9 @@
 import pytest
 from peft import LoraConfig, get_peft_model
 
-from millpond.parents import adapter_folder, inherited, settings_of
+from millpond.parents import adapter_folder, settings_of
 from millpond_platform.common.errors import ParentError
+from millpond_platform.spec.inheritance import inherited
 from support.models import build_model
 
 

@@ -13,7 +13,6 @@ import typer
 from millpond.cli.help import COSTS, DATA, GRADERS, HARDWARE, HEADINGS
 from millpond.job_names import job_or_location, weighted_job
 from millpond.keywords import template_named
-from millpond.parents import inherited
 from millpond_platform.common.data_files import Columns, DataPaths, check_reading
 from millpond_platform.common.errors import InputError, RecipeError
 from millpond_platform.common.progress import Observer
@@ -24,6 +23,7 @@ from millpond_platform.spec.grader_input import (
     read_reward,
     read_reward_model,
 )
+from millpond_platform.spec.inheritance import inherited
 from millpond_platform.spec.recipe import Recipe
 from millpond_platform.spec.recipe_input import build_recipe
 from millpond_platform.spec.settings import SETTINGS, Setting

@@ -48,13 +48,13 @@ def weight_artifacts(
             "adapterSha256": result.adapter_sha256,
             "baseModel": planned.recipe.base_model.id,
             **({"baseJobId": plan.base_job} if plan.base_job else {}),
-            **_what_is_published(plan),
+            **what_is_published(plan),
         }
         # The protocol has no kind for a whole model, and its app needs an adapter of every job.
         yield Artifact("adapter", "adapter", manifest.adapter, metadata)
 
 
-def _what_is_published(plan: Plan) -> Json:
+def what_is_published(plan: Plan) -> Json:
     if plan.is_full:
         return {"parameterization": "full"}
     lora = plan.published.model_dump(mode="json", exclude={"dropout"})

@@ -13,6 +13,7 @@ from millpond_platform.common.errors import RecipeError
 from millpond_platform.common.parsing import slip_in, without_repeated_keys
 
 _MAX_BYTES = 1 << 20
+_MAX_EXPANDED_CHARACTERS = 8 << 20
 _LIKE_JSON = re.compile(r'[\s\[]*\{\s*"')
 
 
@@ -42,3 +43,16 @@ def document_in(stream: IO[bytes], name: str, noun: str) -> Any:
     except (ValueError, YAMLError, RecursionError) as error:
         cause = slip_in(text, error) or error
         raise RecipeError(f"{name} is not valid JSON or YAML: {cause}") from None
+
+
+def in_json_types(document: Any, name: str) -> Any:
+    """Returns a document in JSON's types. YAML takes `reference: 2031-04-05` for a date."""
+    size, pieces = 0, []
+    try:
+        for piece in json.JSONEncoder(default=str, allow_nan=False).iterencode(document):
+            pieces.append(piece)
+            if (size := size + len(piece)) > _MAX_EXPANDED_CHARACTERS:
+                raise ValueError("its aliases make it too large")
+        return json.loads("".join(pieces))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RecipeError(f"{name} holds what JSON cannot ({error}). Correct it.") from None

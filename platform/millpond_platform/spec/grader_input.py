@@ -3,7 +3,6 @@
 Files are read only where the user is. The service takes the graders, and never a path.
 """
 
-import json
 import math
 import os
 import re
@@ -15,7 +14,7 @@ from typing import IO, Any
 from millpond_platform.common.errors import RecipeError
 from millpond_platform.common.messages import say
 from millpond_platform.common.text import listed
-from millpond_platform.spec.document_files import read_document
+from millpond_platform.spec.document_files import in_json_types, read_document
 from millpond_platform.spec.grader_modules import modules_beside
 from millpond_platform.spec.graders import (
     MAX_SOURCE_CHARACTERS,
@@ -31,7 +30,6 @@ _FIELD = "recipe.millpond.graders"
 _OWN_KINDS = ("function", "openai", "openpond", "pattern", "reward_model")
 _FUNCTION = re.compile(r"(?P<file>.+\.py)(?:::?\s*(?P<function>[^:/\\]*))?", re.IGNORECASE)
 _WEIGHTED = re.compile(r"(.+?)\s*=\s*([^=/\\]*)")
-_MAX_EXPANDED_CHARACTERS = 8 << 20
 _GRADERS_FILE, _BINDING_FILE = "graders.json", "reward-binding.json"
 
 
@@ -72,7 +70,9 @@ def read_grader(text: str, folder: Path = Path()) -> GraderJson:
         file /= _GRADERS_FILE
     elif file.name == _BINDING_FILE:
         file = file.with_name(_GRADERS_FILE)
-    grader = grader_of(_read_json(file), str(file), file.stem)
+    grader = grader_of(
+        in_json_types(read_document(file, "grader"), str(file)), str(file), file.stem
+    )
     if grader["kind"] == "openpond":
         if file.name == _GRADERS_FILE and (binding := file.with_name(_BINDING_FILE)).exists():
             grader["binding"] = read_document(binding, "reward binding")
@@ -190,20 +190,6 @@ def split_weight(text: str) -> tuple[str, float]:
 
 def _under(folder: Path, name: str) -> Path:
     return folder / os.path.expanduser(name)  # noqa: PTH111 (pathlib raises on an unknown user)
-
-
-def _read_json(file: Path) -> Any:
-    """Reads a grader's file as JSON's types. YAML takes `reference: 2031-04-05` for a date."""
-    size, pieces = 0, []
-    try:
-        encoder = json.JSONEncoder(default=str, allow_nan=False)
-        for piece in encoder.iterencode(read_document(file, "grader")):
-            pieces.append(piece)
-            if (size := size + len(piece)) > _MAX_EXPANDED_CHARACTERS:
-                raise ValueError("its aliases make it too large")
-        return json.loads("".join(pieces))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RecipeError(f"{file} holds what JSON cannot ({error}). Correct it.") from None
 
 
 def _read_source(file: Path) -> str:

@@ -17,7 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 from millpond_platform.common.errors import RequestError
 from millpond_platform.scheduler.service import Service
 from millpond_platform.store.keys import find_signed_in
-from millpond_serve.console.forms import MAX_QUERY_LENGTH, ForgedFormError, texts
+from millpond_serve.console.forms import FORM_LIMITS, MAX_QUERY_LENGTH, ForgedFormError, texts
 from millpond_serve.console.rendering import Refusal, redirect, render
 from millpond_serve.web.routing import ASSETS, HOME
 
@@ -101,7 +101,7 @@ async def _page_to_return_to(request: Request) -> str:
 
 async def _typed(request: Request) -> dict[str, str]:
     with move_on_after(_MAX_SECONDS), suppress(HTTPException, ClientDisconnect):
-        async with request.form(max_files=3, max_fields=64) as form:
+        async with request.form(**FORM_LIMITS) as form:
             return texts(form)
     return {}
 

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from millpond_platform.common.errors import RequestError
 
+FORM_LIMITS = {"max_files": 8, "max_fields": 256}
 MAX_QUERY_LENGTH = 3_000  # proxies refuse much longer headers
 
 
@@ -29,7 +30,7 @@ async def verified_form(request: Request) -> AsyncIterator[FormData]:
         yield FormData()
         return
     try:
-        form = await request.form(max_files=5, max_fields=128)
+        form = await request.form(**FORM_LIMITS)
     except HTTPException as error:
         raise RequestError("invalid_form", f"The form cannot be read: {error.detail}") from None
     try:

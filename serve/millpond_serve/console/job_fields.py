@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import groupby
 from typing import get_args
 
 from millpond_platform.common.errors import MillpondError
@@ -13,6 +14,7 @@ from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.recipe import MAX_STEPS
 from millpond_platform.spec.recipe_input import GRADED_SAMPLES
 from millpond_platform.spec.settings import SETTINGS, setting_at
+from millpond_serve.console.field_values import kind_of
 
 # The other methods refuse dropout, so the form offers it only for SFT.
 _OFFERED = {**SETTINGS, "dropout": replace(SETTINGS["dropout"], methods=("sft",))}
@@ -20,19 +22,32 @@ UNGRADED_SAMPLES = 8  # where the commands have none, so that the job's page has
 _OFFERED["samples"] = replace(
     SETTINGS["samples"], default_text=f"{UNGRADED_SAMPLES}, or {GRADED_SAMPLES} with graders"
 )
+# With a parent, to choose "none" differs from choosing nothing.
+_OFFERED["quantize"] = replace(SETTINGS["quantize"], default_text="the parent's, or none")
 _BY_GROUP = sorted(_OFFERED.values(), key=lambda one: get_args(Group).index(one.group))
+# The settings whose text the form reads. The model and the template have fields of their own.
+FORM_SETTINGS = [one for one in _BY_GROUP if one.name not in ("model", "chat_template")]
 GRADER_SETTINGS = [SETTINGS["answer_regex"]]
-_OTHERS = [one for one in _BY_GROUP if one not in GRADER_SETTINGS]
+_OTHERS = [one for one in FORM_SETTINGS if one.name not in ("answer_regex", "skip_bad_rows")]
 MAIN_SETTINGS = [one for one in _OTHERS if one.form == "main"]
-MORE_SETTINGS = [one for one in _OTHERS if one.form == "more"]
-FORM_SETTINGS = (*MAIN_SETTINGS, *MORE_SETTINGS, *GRADER_SETTINGS, SETTINGS["skip_bad_rows"])
+_GROUP_TITLES = {"method": "Loss and sampling", "training": "Steps", "lora": "LoRA"}
+# Every other setting is folded away, under its group's title.
+FOLDED_SETTINGS = {
+    _GROUP_TITLES.get(group, group.capitalize()): list(settings)
+    for group, settings in groupby(
+        (one for one in _OTHERS if one.form != "main"), key=lambda one: one.group
+    )
+}
 DATA_FIELDS, TEMPLATE_FIELD = ("trainingFile", "validationFile"), "chatTemplate"
+SIDE_FIELDS = (*DATA_FIELDS, "keptOutFile")  # as in `JobData.sides`
+RECIPE_FIELD, RECIPE_FILE, PARENT_FIELD = "recipeText", "recipeFile", "resumeFrom"
 REWARD_FIELD, FUNCTIONS_FIELD, GRADER_FIELD = "rewardFile", "rewardFunctions", "graderFile"
 MODEL_FIELD = "rewardModel"
 JOB_FIELD = "gradersOf"  # an earlier job, whose graders are used again
 GRADER_UPLOADS = (REWARD_FIELD, GRADER_FIELD)
 GRADER_FIELDS = (*GRADER_UPLOADS, FUNCTIONS_FIELD, MODEL_FIELD, JOB_FIELD)
 UPLOAD_FIELDS = (*DATA_FIELDS, TEMPLATE_FIELD, *GRADER_UPLOADS)
+KEPT_FIELDS = (*UPLOAD_FIELDS, "keptOutFile", RECIPE_FILE, JOB_FIELD)  # that name what is stored
 
 _LABELS = {one.key: one.label for one in (*FORM_SETTINGS, SETTINGS["model"])} | {
     "chatTemplate": SETTINGS["chat_template"].label,
@@ -41,9 +56,11 @@ _LABELS = {one.key: one.label for one in (*FORM_SETTINGS, SETTINGS["model"])} | 
     REWARD_FIELD: "Reward functions",
     GRADER_FIELD: "Grader file",
     MODEL_FIELD: "Reward model",
+    PARENT_FIELD: "Continue from",
     "name": "Name",
     "gpu": "GPU type",
     "maximumSpendUsd": "Cap",
+    "maximumWallSeconds": "Time limit",
     "retentionDays": "Days to keep",
     "checkpointId": "Checkpoint",
 }
@@ -53,6 +70,10 @@ _FIELDS = {one.slot.value: one.key for one in SETTINGS.values()} | {
     "reward": REWARD_FIELD,
     "grader": GRADER_FIELD,
     "reward-model": MODEL_FIELD,
+    "from": PARENT_FIELD,
+    "data.parent": PARENT_FIELD,
+    "max-seconds": "maximumWallSeconds",
+    "caps.maxSeconds": "maximumWallSeconds",
     "max-usd": "maximumSpendUsd",
     "data.train": "trainingFile",
     "data.heldOut": "validationFile",
@@ -105,11 +126,22 @@ def field_to_change(error: MillpondError, typed: Mapping[str, str]) -> str | Non
         if job_id and job_id in error.message:
             return MODEL_FIELD
         return next((one for one in GRADER_UPLOADS if one in typed), REWARD_FIELD)
+    if _is_the_recipes_fault(error, typed):
+        return RECIPE_FIELD if RECIPE_FIELD in typed else RECIPE_FILE
     if field == "recipe":
         return next(iter(_settings_in(error.message)), None)
     if field in (*DATA_FIELDS, "model"):
         return reading_field(error.message, typed) or field
     return field
+
+
+def _is_the_recipes_fault(error: MillpondError, typed: Mapping[str, str]) -> bool:
+    """Whether the value came from the rest of the recipe, and not from a field."""
+    if typed.keys().isdisjoint((RECIPE_FIELD, RECIPE_FILE)) or not error.field:
+        return False
+    if setting := setting_at(error.field):
+        return error.message.startswith("recipe: ") or not setting.applies_to(kind_of(typed))
+    return error.field.startswith("recipe.") and error.field != "recipe.baseModel"
 
 
 def reading_field(message: str, typed: Mapping[str, str]) -> str | None:

@@ -87,7 +87,8 @@ def test_an_error_leads_to_the_field_that_mends_it(pond, visit):
         ["encoding"],
         True,
     )
-    assert [has for tag, has in page.tags if tag == "details"] == [{"open": None}]
+    folds = ["open" in has for tag, has in page.tags if tag == "details"]
+    assert (folds[0], any(folds[1:])) == (True, False)
     for typed, field in [
         ({"encoding": "klingon"}, "encoding"),
         ({}, "promptColumn"),
@@ -158,12 +159,12 @@ def test_the_order_repeats_the_settings_and_is_refused_in_the_forms_words(start_
 
 def test_only_slots_become_labels():
     message = say(
-        "{file} has no column {name}. Try {--max-steps}, {--workers} or {cap}.",
+        "{file} has no column {name}. Try {--max-steps}, {--out} or {cap}.",
         file="--max-steps.csv",
         name=quoted("--eval"),
         cap=Slot("field", "caps.maxUsd"),
     )
-    shown = "--max-steps.csv has no column '--eval'. Try “Max steps”, --workers or “Cap”."
+    shown = "--max-steps.csv has no column '--eval'. Try “Max steps”, --out or “Cap”."
     assert with_form_names(message) == shown
 
 

@@ -10,15 +10,15 @@ from millpond_platform.common.errors import ConflictError, InputError
 from millpond_platform.results.job import State
 from millpond_platform.results.scoreboard import Entry, scoreboard
 from millpond_platform.scheduler import retention, transitions
+from millpond_platform.scheduler.documents import JobDocuments
 from millpond_platform.spec.recovery import MAX_SECONDS
 from millpond_platform.store import owned
 from millpond_platform.store.owned import shown_job
 from millpond_platform.store.tables import JobRow
 from millpond_serve.api.native import detail_view, download_listed_file, download_output
 from millpond_serve.api.openpond.jobs import list_logs, output_rows
-from millpond_serve.console import reading, recovery_form
+from millpond_serve.console import reading, recovery_form, rerun
 from millpond_serve.console.forms import Posted, texts
-from millpond_serve.console.job_form import JobForm
 from millpond_serve.console.outcome import outcome_of
 from millpond_serve.console.prompts import split_prompts
 from millpond_serve.console.rendering import Refusal, redirect, render
@@ -93,13 +93,13 @@ def _page(call: Call, job_id: str, refusal: Refusal | None, typed: Mapping[str, 
         detail = detail_view(session, job)
         stored = reading.read_stored(call.service, job, output_rows(session, job))
         recoveries = recovery.recoveries_of(session, job) if run.has_ended else []
+        can_run_again = rerun.can_run_again(job, JobDocuments.read(session, job.id).spec)
+        qualification = stored.result.qualification if stored.result else None
+        again = rerun.form_of(session, job) if qualification and can_run_again else None
     choices = None
     if run.has_ended and stored.checkpoints and not recovery.why_nothing_to_train(job):
         choices = recovery_form.price_choices(call, job, stored.checkpoints)
     outcome = outcome_of(run, detail.remarks, stored)
-    again, qualification = None, stored.result.qualification if stored.result else None
-    if qualification or (outcome and outcome.should_resubmit):
-        again = JobForm.of_job(job, run.planned.recipe, detail.submission["source"])
     if again and qualification and qualification.can_learn:
         again = again.changed(replyTokens=str(qualification.reply_tokens))
     has_rollouts = run.plan.samples and not job.rows_to_score
@@ -124,6 +124,7 @@ def _page(call: Call, job_id: str, refusal: Refusal | None, typed: Mapping[str, 
         lines=lines,
         outcome=outcome,
         again=again,
+        can_run_again=can_run_again,
         samples=samples,
         opening=opening,
         prompts=prompts,

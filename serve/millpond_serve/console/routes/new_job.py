@@ -13,12 +13,17 @@ from millpond_platform.planning.work import PlannedJob
 from millpond_platform.results.data_report import Report, ShownText
 from millpond_platform.scheduler.service import read_inventory
 from millpond_platform.spec.run_options import QUALIFY_GROUPS
+from millpond_platform.store import owned
+from millpond_platform.store.tables import JobRow
 from millpond_platform.wire.native import Draft, Quote
 from millpond_platform.wire.openpond.estimate import Estimate
 from millpond_serve.api import drafts
-from millpond_serve.console import job_fields
+from millpond_serve.console import job_fields, rerun
+from millpond_serve.console.form_files import MAX_TEMPLATE_BYTES, keep_upload, kept_files
 from millpond_serve.console.forms import Posted, texts
-from millpond_serve.console.job_form import MAX_TEMPLATE_BYTES, JobForm, keep_upload
+from millpond_serve.console.grader_form import keep_grader
+from millpond_serve.console.job_form import JobForm
+from millpond_serve.console.recipe_form import with_recipe_spread
 from millpond_serve.console.rendering import Refusal, redirect, render
 from millpond_serve.console.routes.job import redirect_to_job
 from millpond_serve.web.routing import UPLOADS, Call, Calling
@@ -42,8 +47,13 @@ class Prices(NamedTuple):
 
 
 @router.get("")
-def show_settings(call: Calling) -> Response:
-    return _settings_page(call, JobForm(call.request.query_params), None)
+def show_settings(call: Calling, again: str | None = None) -> Response:
+    """Shows the form, filled in from its address, or from the job to run `again`."""
+    if not again:
+        return _settings_page(call, JobForm(call.request.query_params), None)
+    with call.service.database.reading() as session:
+        form = rerun.form_of(session, owned.find(session, JobRow, call.team, again))
+    return _settings_page(call, form, None, again)
 
 
 @router.post("")
@@ -78,17 +88,31 @@ def go_back(form: Posted) -> Response:
 
 
 def _upload(call: Call, posted: FormData) -> Response:
+    """Keeps all that it can of a form, even if a part of it is refused."""
     form, refusal = JobForm(texts(posted)), None
     for field in job_fields.UPLOAD_FIELDS:
-        file = posted.get(f"{field}Upload")
-        if isinstance(file, UploadFile) and file.filename:
+        keep = keep_grader if field in job_fields.GRADER_UPLOADS else keep_upload
+        if file := _chosen_file(posted, field):
             try:
-                form = form.changed(**{field: keep_upload(call, field, file).id})
-            except InputError as error:  # the other files are kept all the same
+                form = form.changed(**{field: keep(call, field, file).id})
+            except InputError as error:
                 refusal = refusal or Refusal.of_form(error, form.typed)._replace(field=field)
+    try:
+        recipe = _chosen_file(posted, job_fields.RECIPE_FILE)
+        form = JobForm(with_recipe_spread(call, form.typed, recipe))
+        form = form.with_job_ids(call)
+    except InputError as error:
+        refusal = refusal or Refusal.of_form(error, form.typed)
     if not refusal and not form.fits_in_url:
         refusal = Refusal(422, _TOO_LONG, max(form.typed, key=lambda name: len(form.typed[name])))
-    return _settings_page(call, form, refusal) if refusal else _redirect_to_review(form)
+    if refusal:
+        return _settings_page(call, form, refusal)
+    return redirect(f"{UPLOADS}?{form.query}") if "fill" in posted else _redirect_to_review(form)
+
+
+def _chosen_file(posted: FormData, field: str) -> UploadFile | None:
+    file = posted.get(f"{field}Upload")
+    return file if isinstance(file, UploadFile) and file.filename else None
 
 
 def _submit(call: Call, form: JobForm, qualifies: bool) -> Response:
@@ -106,7 +130,9 @@ def _redirect_to_review(form: JobForm) -> Response:
     return redirect(f"{UPLOADS}/review?{form.with_new_key().query}")
 
 
-def _settings_page(call: Call, form: JobForm, refusal: Refusal | None) -> Response:
+def _settings_page(
+    call: Call, form: JobForm, refusal: Refusal | None, again: str | None = None
+) -> Response:
     settings, address = call.service.settings, f"{UPLOADS}?{form.changed(once='').query}"
     return render(
         call.request,
@@ -114,14 +140,15 @@ def _settings_page(call: Call, form: JobForm, refusal: Refusal | None) -> Respon
         refusal,
         form=form,
         address=address if refusal and form.fits_in_url else None,
-        uploads=form.uploads(call),
+        uploads=kept_files(call, form.typed),
         max_data_bytes=settings.max_upload_bytes,
         max_template_bytes=MAX_TEMPLATE_BYTES,
         models=models.suggested(settings),
         main_settings=job_fields.MAIN_SETTINGS,
         grader_settings=job_fields.GRADER_SETTINGS,
         max_grader_bytes=_MAX_GRADER_BYTES,
-        more_settings=job_fields.MORE_SETTINGS,
+        folded_settings=job_fields.FOLDED_SETTINGS,
+        again=again,
     )
 
 
@@ -141,7 +168,8 @@ def _review_page(call: Call, form: JobForm, refusal: Refusal | None) -> Response
         "review.html",
         refusal,
         form=form,
-        uploads=form.uploads(call),
+        uploads=kept_files(call, form.typed),
+        model=draft.model,
         checked=checked,
         shown_rows=_by_row(checked.examples),
         prices=prices,
@@ -165,16 +193,16 @@ def _by_row(examples: list[ShownText]) -> list[list[ShownText]]:
 def _prices(call: Call, draft: Draft) -> Prices:
     service, caller = call.service, call.caller
     quote, estimates = drafts.quote_draft(service, caller, draft), {}
+    planned = drafts.validate_draft(service, call.team, draft)[0].planned
     for one in quote.offerings:
         if one.is_pick:
             estimates[one.availability_id] = quote.estimate
-        elif one.fits:
+        elif one.fits and one.gpu_count >= planned.recipe.millpond.workers:
             on_it = draft.model_copy(update={"gpu": one.availability_id})
             estimates[one.availability_id] = drafts.quote_draft(service, caller, on_it).estimate
     with service.database.reading() as session:
         offerings = read_inventory(session).offerings
     assumed = [assumed_price(one.id, one.hourly_rate) for one in offerings if one.is_at_going_rate]
-    planned = drafts.validate_draft(service, call.team, draft)[0].planned
     return Prices(quote, estimates, planned, assumed)
 
 
