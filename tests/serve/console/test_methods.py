@@ -105,7 +105,7 @@ def test_a_job_shows_its_methods_figures(pond, visit, tmp_path, method, rows, la
     ):
         assert shown in page.text
     assert ("Replies to compare" in page.text) == (method != "reward_model")
-    assert f"{METHODS[method].title} · {job.id}" in ann.get("/console").text
+    assert f"{METHODS[method].title} · tiny · {job.id}" in ann.get("/console").text
 
 
 def finished(pond, folder, rows, right, **settings):
