@@ -2,6 +2,7 @@
 
 from millpond.client import Client, Job
 from millpond.options import Options
+from millpond.sweeps import Sweep
 from millpond_platform.common.errors import (
     ConflictError,
     InputError,
@@ -21,4 +22,5 @@ __all__ = [
     "NotFoundError",
     "Options",
     "ServiceError",
+    "Sweep",
 ]

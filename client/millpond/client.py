@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from os import PathLike
 from pathlib import Path
@@ -13,12 +13,12 @@ from pydantic.alias_generators import to_camel
 from millpond import evaluations, parents
 from millpond.connection import reworded
 from millpond.graders import with_graders_read
-from millpond.job_client import JOBS, JobClient, JobRef
+from millpond.job_client import JOBS, JobRef
 from millpond.job_names import job_or_location
-from millpond.job_requests import at_rate, cap_of_each, require_enough_for_each
 from millpond.keywords import expanded, in_python_words, read_options
 from millpond.options import Data, Options
 from millpond.subjects import subjects_of, take_request
+from millpond.sweeps import SWEEPS, Sweep, SweepClient, Values, grid_of, sweep_named
 from millpond.transfers import upload_file
 from millpond_platform.common.data_files import files_to_upload
 from millpond_platform.common.display import printable
@@ -35,8 +35,8 @@ from millpond_platform.results.comparison import (
     epochs_trained,
 )
 from millpond_platform.results.data_report import DataCheck
-from millpond_platform.results.job import Usage
 from millpond_platform.results.scoreboard import Scoreboard, scoreboard
+from millpond_platform.results.usage import Moment, Period, Usage
 from millpond_platform.spec.inheritance import inherited
 from millpond_platform.spec.recipe import Optimizer
 from millpond_platform.spec.recipe_input import as_qualification
@@ -48,6 +48,7 @@ from millpond_platform.wire.openai.files import File
 from millpond_platform.wire.openpond.catalog import Catalog
 from millpond_platform.wire.openpond.estimate import Estimate
 from millpond_platform.wire.openpond.job import Job
+from millpond_platform.wire.sweeps import SweepDetail, SweepQuote
 
 __all__ = ["Client", "Job"]
 
@@ -55,7 +56,7 @@ _Subject = JobRef | PathLike[str]
 _Draft = dict[str, Any]  # the JSON of a short request
 
 
-class Client(JobClient):
+class Client(SweepClient):
     """A client of the service. Its defaults are MILLPOND_URL, MILLPOND_API_KEY and MILLPOND_TEAM.
 
     `on_note` gets each note on the data, such as an ignored column, before a job is queued. By
@@ -94,10 +95,12 @@ class Client(JobClient):
 
     def quote(self, data: Data, *, max_usd: float = 0, **options: Unpack[Options]) -> Quote:
         """Returns the estimate, with token counts and every offering's time and cost."""
-        return self._quote([self._draft(data, max_usd, options)], None)
+        return self._quote(self._draft(data, max_usd, options), None)
 
-    def usage(self) -> Usage:
-        return self._connection.get(Usage, "/v1/millpond/usage")
+    def usage(self, since: Moment = None, until: Moment = None) -> Usage:
+        """Returns the spend from `since` to just before `until`, in UTC unless they have a zone."""
+        period = Period.of(since, until).bounds()
+        return self._connection.get(Usage, "/v1/millpond/usage", **period)
 
     def submit(
         self,
@@ -109,7 +112,7 @@ class Client(JobClient):
     ) -> Job:
         """Uploads the data and queues a job. `on_estimate` gets the estimate before that."""
         draft = self._draft(data, max_usd, options)
-        self._quote([draft], on_estimate)
+        self._quote(draft, on_estimate)
         return self._queue(draft)
 
     def qualify(
@@ -127,7 +130,7 @@ class Client(JobClient):
         """
         draft = self._draft(data, max_usd, options)
         draft["recipe"] = as_qualification(draft["recipe"], groups)
-        self._quote([draft], on_estimate)
+        self._quote(draft, on_estimate)
         return self._queue(draft)
 
     def evaluate(
@@ -181,50 +184,77 @@ class Client(JobClient):
         """Returns the scores of evaluations that have ended, each paired with the first."""
         return scoreboard([evaluations.entry_of(self, self.resolve(one)) for one in job_ids])
 
+    def quote_sweep(
+        self,
+        data: Data,
+        grid: Mapping[str, Values],
+        *,
+        max_usd: float = 0,
+        **options: Unpack[Options],
+    ) -> SweepQuote:
+        """Returns each job's quote and the totals, and spends nothing."""
+        with reworded(self._reword):
+            values = grid_of(grid, None)
+        return self._quote_sweep(self._draft(data, max_usd, options) | {"grid": values})
+
     def sweep(
         self,
         data: Data,
-        rates: Sequence[float],
+        rates: Values | Mapping[str, Values] = (),
         *,
+        grid: Mapping[str, Values] | None = None,
         max_usd: float,
         on_estimate: Callable[[Estimate], None] | None = None,
+        on_quote: Callable[[SweepQuote], None] | None = None,
         **options: Unpack[Options],
-    ) -> list[Job]:
-        """Queues a job for each learning rate, sharing `max_usd`. If one is refused, none runs."""
-        shared = self._draft(data, cap_of_each(rates, max_usd), options)
-        drafts = [at_rate(shared, rate) for rate in rates]
-        require_enough_for_each(len(rates), max_usd, self._quote(drafts, on_estimate).estimate)
-        jobs = []
-        with ExitStack() as undo:
-            for draft in drafts:
-                jobs.append(self._queue(draft))
-                undo.callback(self._cancel_quietly, jobs[-1].id)
-            undo.pop_all()
-        return jobs
+    ) -> Sweep:
+        """Queues a job for each combination in the grid, all under `max_usd`, or queues none.
 
-    def compare(self, job_ids: Sequence[JobRef], by: RankedBy | None = None) -> Comparison:
-        """Ranks jobs that were scored on the same held-out rows.
+        `grid` maps numeric settings to their values, and `rates` are the values of `lr`. First
+        `on_estimate` gets each job's estimate, and `on_quote` gets them all with their totals.
+        """
+        with reworded(self._reword):
+            values = grid_of(rates, grid)
+        draft = self._draft(data, max_usd, options) | {"grid": values}
+        quote = self._quote_sweep(draft)
+        if on_estimate:
+            for one in quote.jobs:
+                on_estimate(one.quote.estimate)
+        if on_quote:
+            on_quote(quote)
+        return Sweep(self._connection.post_idempotent(SweepDetail, SWEEPS, json=draft))
+
+    def compare(self, job_ids: Sequence[JobRef] | str, by: RankedBy | None = None) -> Comparison:
+        """Ranks jobs that were scored on the same held-out rows. A sweep's id stands for its jobs.
 
         By default GRPO's are ranked by reward, and the others by loss, or by accuracy if their
         losses cannot be compared.
         """
         if isinstance(job_ids, JobRef):
-            raise TypeError("`compare` takes a list of jobs, as in compare([first, second]).")
-        unique = dict.fromkeys(map(self.resolve, job_ids))
+            if not (sweep := sweep_named(self, job_ids)):
+                raise TypeError("`compare` takes a list of jobs, as in compare([first, second]).")
+            job_ids = sweep
+        jobs = (job for one in job_ids for job in sweep_named(self, one) or [one])
+        unique = dict.fromkeys(map(self.resolve, jobs))
         with reworded(self._reword):
             return compare([compared_job(self, one) for one in unique], by)
 
     def _reword(self, message: str) -> str:
         return in_python_words(message)
 
-    def _quote(self, drafts: list[_Draft], on_estimate: Callable[[Estimate], None] | None) -> Quote:
-        """Prices every draft, passes on each of their notes once, and returns the first quote."""
-        quotes = [self._connection.post(Quote, "/v1/millpond/quotes", json=one) for one in drafts]
-        for note in dict.fromkeys(note for one in quotes for note in one.notes):
+    def _quote(self, draft: _Draft, on_estimate: Callable[[Estimate], None] | None) -> Quote:
+        quote = self._connection.post(Quote, "/v1/millpond/quotes", json=draft)
+        for note in dict.fromkeys(quote.notes):
             self._on_note(note)
         if on_estimate:
-            on_estimate(quotes[0].estimate)
-        return quotes[0]
+            on_estimate(quote.estimate)
+        return quote
+
+    def _quote_sweep(self, draft: _Draft) -> SweepQuote:
+        quote = self._connection.post(SweepQuote, "/v1/millpond/sweep-quotes", json=draft)
+        for note in quote.notes:
+            self._on_note(note)
+        return quote
 
     def _queue(self, draft: _Draft) -> Job:
         return self._connection.post_idempotent(SubmittedJob, JOBS, json=draft).job

@@ -29,7 +29,7 @@ from millpond_platform.scheduler.service import Service
 from millpond_platform.store.keys import Caller, find_caller, why_refused
 from millpond_platform.wire.openai.common import OpenAiError
 from millpond_platform.wire.openpond.job import ApiError
-from millpond_serve.api import all_teams, native, operations
+from millpond_serve.api import all_teams, native, operations, sweeps, usage
 from millpond_serve.api.openai import chat, files, fine_tuning, fine_tuning_jobs, graders, uploads
 from millpond_serve.api.openpond import jobs, preparations, projects, training
 from millpond_serve.chat.queue import ChatQueue, Replies
@@ -127,7 +127,7 @@ def build_api(service: Service, replies: Replies) -> FastAPI:
     api.state.slow_threads, api.state.slow_calls = CapacityLimiter(1_000), Counter()
     api.state.grader_queue = graders.GraderQueue()
     like_openai = (files, uploads, fine_tuning, fine_tuning_jobs, graders, chat)
-    own = (native, all_teams, operations)
+    own = (native, sweeps, usage, all_teams, operations)
     for module in (jobs, training, preparations, projects, *like_openai, *own):
         error = OpenAiError if module in like_openai else ApiError
         api.include_router(module.router, responses={"default": {"model": error}})

@@ -1,4 +1,4 @@
-"""Several learning rates under one cap, their ranking, and where their metrics go."""
+"""Several settings under one cap, their ranking, and where their metrics go."""
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -26,7 +26,8 @@ def test_a_sweep_shares_its_cap_and_is_ranked_row_by_row(pond, command, millpond
     slow, good, close = ids = [one["id"] for one in page["jobs"]]
     sent = [pond.ann.client.describe(one).submission for one in ids]
     assert [one["job"]["recipe"]["optimizer"]["learningRate"] for one in sent] == [5e-5, 1e-4, 2e-4]
-    assert (status, [one["budget"]["maximumSpendUsd"] for one in sent]) == (0, [0.666666] * 3)
+    assert (status, [one["capUsd"] for one in page["jobs"]]) == (0, [0.666666, 0.666667, 0.666667])
+    assert [one["budget"]["maximumSpendUsd"] for one in sent] == [2] * 3  # which a bill may reach
 
     # The rows differ far more than the runs do, which only a paired interval sees through.
     finish(pond, slow, lambda row: row + 0.2 + row % 2 / 100, ["yes", "yes"])
@@ -41,7 +42,10 @@ def test_a_sweep_shares_its_cap_and_is_ranked_row_by_row(pond, command, millpond
     assert runs[0]["settings"] == {"lr": 1e-4}
     assert runs[1]["behindFirst"]["low"] < 0 < runs[2]["behindFirst"]["low"] < 0.205
     assert [one.name for one in pond.ann.client.compare(ids, "exact").runs] == ids
-    assert millpond("compare", *ids)[1].endswith(f"not significantly better than {close}.\n")
+    assert pond.ann.client.compare(page["id"]) == pond.ann.client.compare(ids)
+    assert millpond("compare", page["id"][:12])[1].endswith(
+        f"not significantly better than {close}.\n"
+    )
 
     _, other = command("submit", sums, "--model", "tiny", "--max-usd", 1)
     finish(pond, other["id"], lambda _: 0)
@@ -54,16 +58,55 @@ def test_a_sweep_shares_its_cap_and_is_ranked_row_by_row(pond, command, millpond
         assert (status, message in said["error"]["message"]) == (2, True)
 
 
-def test_a_sweep_that_is_refused_in_part_leaves_nothing_running(pond, command, sums):
+def test_a_sweep_that_is_refused_in_part_queues_nothing(pond, command, sums):
     command("balance", "--team", "red", "--set", 1.5)
     status, said = command("submit", sums, "--model", "tiny", "--lr", "1e-4,2e-4", "--max-usd", 2)
     assert (status, said["error"]["code"]) == (2, "insufficient_funds")
-    pond.tick()
-    assert [named.job.state for named in pond.ann.client.jobs()] == ["cancelled"]
+    assert "The cap of $2.00 is more than the $1.50" in said["error"]["message"]
+    assert list(pond.ann.client.jobs()) == []
     for rates in ("1e-4,1e-4", "1e-4,", "1e-4,0", "1e-4;2e-4"):
         status, said = command("submit", sums, "--model", "tiny", "--lr", rates, "--max-usd", 1)
         assert (status, "--lr" in said["error"]["message"]) == (2, True)
     assert "Only `submit`" in command("check", sums, "--lr", "1,2")[1]["error"]["message"]
+
+
+def test_each_combination_is_priced_and_has_its_own_defaults(pond, command, millpond, sums):
+    job = [sums, "--model", "tiny", "--rank", "4,8", "--epochs", "1,50"]
+    _, quote = command("estimate", *job)
+    costs = [one["quote"]["estimate"]["cost"]["expectedUsd"] for one in quote["jobs"]]
+    alone = pond.ann.client.estimate(sums, model="tiny", rank=8, epochs=50).cost.expected_usd
+    assert (costs[0] < costs[1], costs[3]) == (True, alone)
+    assert quote["expectedUsd"] == pytest.approx(sum(costs))
+    assert "rank=8 epochs=50 " in millpond("estimate", *job)[1]
+
+    _, sweep = command("submit", *job, "--max-usd", quote["recommendedMaximumUsd"])
+    details = [pond.ann.client.describe(one["id"]) for one in sweep["jobs"]]
+    adapters = [(one.recipe["lora"]["rank"], one.recipe["lora"]["alpha"]) for one in details]
+    assert adapters == [(4, 8), (4, 8), (8, 16), (8, 16)]
+    assert details[1].name == "sums.jsonl rank=4 epochs=50"
+    assert details[0].cap_usd < details[1].cap_usd
+    assert sweep["id"] in millpond("status", details[0].job.id)[1]
+    assert "rank=8 epochs=1 " in millpond("status", sweep["id"])[1]
+    assert {one["state"] for one in command("cancel", sweep["id"])[1]["jobs"]} == {"cancelling"}
+
+    _, sweep = command("submit", *job[:5], "--alpha", 3, "--max-usd", 1)
+    recipes = [pond.ann.client.describe(one["id"]).recipe for one in sweep["jobs"]]
+    assert [one["lora"]["alpha"] for one in recipes] == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--max-length", "2,048"], "with no comma in it"),
+        (["--rank", "8,1.5"], "--rank is '8,1.5'. Give a whole number"),
+        (["--lr", "1e-4,nan"], "--lr needs one or more numbers"),
+        (["--seed", "1,2,3,4,5,6", "--rank", "1,2,3,4,5,6"], "36 combinations"),
+    ],
+)
+def test_a_bad_grid_is_refused_before_any_upload(pond, command, sums, flags, message):
+    status, said = command("submit", sums, "--model", "tiny", "--max-usd", 1, *flags)
+    assert (status, message in said["error"]["message"]) == (2, True)
+    assert pond.ann.http.get("/v1/files").json()["data"] == []
 
 
 def test_metrics_go_to_tensorboard_and_once_to_mlflow(pond, command, sums, tmp_path, monkeypatch):

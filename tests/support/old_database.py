@@ -8,6 +8,12 @@ def _dropped(table, *columns):
 
 
 UNDO = {
+    "0012": [
+        *(f"DROP TABLE {table}" for table in ("sweeps", "uncovered")),
+        "DROP INDEX ix_jobs_sweep_id",
+        *_dropped("jobs", "sweep_id"),
+        *_dropped("attempts", "spend_cap"),
+    ],
     "0011": _dropped("jobs", "rows_to_score", "rows_scored"),
     "0010": _dropped("keys", "expires_at"),
     "0009": [*_dropped("attempts", "warm_group_id", "turn"), "DROP TABLE idle_groups"],

@@ -1,11 +1,8 @@
 """Shows prices, estimates and spend."""
 
-from collections.abc import Iterator
-
 from millpond.cli.terminal import Terminal
 from millpond_platform.common.text import counted
 from millpond_platform.common.units import duration, phase_name, price, usd
-from millpond_platform.results.job import TeamSpend, Usage
 from millpond_platform.spec.methods import METHODS, MethodName
 from millpond_platform.wire.native import Quote, QuotedOffering
 from millpond_platform.wire.openpond.catalog import Catalog
@@ -25,11 +22,6 @@ def summary(estimate: Estimate) -> str:
     if wait and wait.expected:
         text += f", after {duration(wait.expected)} in the queue"
     return f"{text}."
-
-
-def sweep_total(estimate: Estimate, jobs: int) -> str:
-    each = estimate.cost.expected_usd
-    return f"That is for each of {jobs} jobs" + (f": {usd(jobs * each)} in all." if each else ".")
 
 
 def show_quote(terminal: Terminal, quote: Quote, method: MethodName) -> None:
@@ -94,22 +86,3 @@ def show_catalog(terminal: Terminal, catalog: Catalog) -> None:
             for one in catalog.offerings
         ),
     )
-
-
-def show_usage(terminal: Terminal, usage: Usage) -> None:
-    rows = (row for team in usage.teams for row in _spend_rows(team))
-    terminal.print_table(["Team", "User", "Job", "Spend", ""], rows)
-
-
-def _spend_rows(team: TeamSpend) -> Iterator[list[str]]:
-    yield [team.team_id, "", "", usd(team.spend_usd), balance_of(team)]
-    for user in team.users:
-        yield ["", user.user_id, "", usd(user.spend_usd), ""]
-        for job in user.jobs:
-            yield ["", "", job.job_id, usd(job.spend_usd), f"{job.state}: {job.name}"]
-
-
-def balance_of(team: TeamSpend) -> str:
-    if team.balance_usd is None:
-        return "no limit"
-    return f"a balance of {usd(team.balance_usd)}, of which {usd(team.held_usd)} is reserved"

@@ -3,13 +3,14 @@
 import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from millpond.cli.grid import numbers_in, shared_part
 from millpond.cli.help import COSTS, DATA, GRADERS, HARDWARE, HEADINGS
 from millpond.job_names import job_or_location, weighted_job
 from millpond.keywords import template_named
@@ -27,6 +28,7 @@ from millpond_platform.spec.inheritance import inherited
 from millpond_platform.spec.recipe import Recipe
 from millpond_platform.spec.recipe_input import build_recipe
 from millpond_platform.spec.settings import SETTINGS, Setting
+from millpond_platform.spec.sweep import SWEEPABLE, Grid, points_of
 
 _MAX_USD = 1_000_000_000
 _METAVARS = {int: "N", float: "X"}
@@ -106,19 +108,19 @@ def refuse_any(work: str, fix: str, **given: object) -> None:
 
 @dataclass(frozen=True)
 class DataFlags:
-    """The files and the settings that a command was given. --lr may have given several rates."""
+    """The files and the settings that a command was given."""
 
     data: DataPaths
     recipe_file: Path | None
     parent: str | None
-    rates: list[float]
+    grid: Grid  # the settings that were given several values, by their keys
     settings: dict[str, Any]
     is_check: bool = False
     qualify_groups: int | None = None
 
     def recipe(self, observer: Observer, parent: Mapping[str, Any] | None = None) -> Recipe:
-        """Builds the recipe, at the lowest rate. `parent` has the parent's settings."""
-        given: dict[str, Any] = self.settings | {"lr": min(self.rates, default=None)}
+        """Builds the recipe. `parent` has the parent's settings."""
+        given = dict(self.settings)
         if name := given.get("chat_template"):
             given["chat_template"] = template_named(name)
         if parent and not self.recipe_file:
@@ -146,6 +148,15 @@ class DataFlags:
         check_reading(columns, own.encoding)
         return recipe
 
+    def submitted_recipe(self, observer: Observer, parent: Mapping[str, Any] | None) -> Any:
+        """Returns the recipe's JSON. Of a sweep's, it checks all and returns what is alike."""
+        recipes = []
+        for point in points_of(self.grid) if self.grid else [{}]:
+            own = {SWEEPABLE[key].name: value for key, value in point.items()}
+            one = replace(self, settings=self.settings | own)
+            recipes.append(one.recipe(Observer() if recipes else observer, parent))
+        return shared_part([recipe.model_dump(mode="json") for recipe in recipes])
+
 
 def with_terminal(command: Handler) -> Handler:
     """Gives a command `--json`, and passes it the `terminal`, which knows whether that was set."""
@@ -165,7 +176,7 @@ def with_data_flags(
     """Gives a command the recipe's flags, and passes their values to it as `flags`.
 
     `check` lists only the flags that apply to it, but takes a whole `train` command's. A command
-    that `sweeps` takes several learning rates.
+    that `sweeps` takes several values of each numeric setting.
     """
 
     def decorate(command: Handler) -> Handler:
@@ -183,7 +194,7 @@ def with_data_flags(
                 recipe_file=arguments.pop("recipe_file"),
                 is_check=is_check,
                 parent=(parent := arguments.pop("parent")) and job_or_location(parent),
-                rates=_rates(values.pop("lr"), sweeps=sweeps),
+                grid=_grid(values, sweeps=sweeps),
                 settings={name: value for name, value in values.items() if value is not None},
             )
             return command(flags=flags, **arguments)
@@ -211,10 +222,8 @@ def _data_parameters(is_check: bool, sweeps: bool) -> Iterator[Parameter]:
         kind: Any = setting.type if setting.type in (int, float, bool) else str
         metavar = setting.metavar or "|".join(setting.choices) or _METAVARS.get(kind, "NAME")
         text = setting.help
-        if setting.name == "lr":
-            kind = str
-            if sweeps:
-                metavar, text = "X[,Y]", f"{text} Give several for a sweep, with a job for each."
+        if setting.key in SWEEPABLE:
+            kind, metavar = str, metavar + "[,...]" * sweeps
         elif setting.type is list and not setting.metavar:  # a column's name may hold a comma
             kind, text = list[str], f"{text} Repeat the flag for each."
         if setting.default_text:
@@ -245,19 +254,13 @@ def _value(setting: Setting, given: Any) -> Any:
         ) from None
 
 
-def _rates(text: str | None, *, sweeps: bool) -> list[float]:
-    if text is None:
-        return []
-    if "," in text and not sweeps:
-        raise RecipeError(
-            "Only `submit` and `estimate` take several values of --lr. Give this command one."
-        )
-    try:
-        rates = [float(rate) for rate in text.split(",")]
-    except ValueError:
-        raise RecipeError(
-            f"--lr is {text!r:.80}. Give a number such as 2e-4, or several as 1e-4,2e-4."
-        ) from None
-    for rate in rates:  # the recipe is built at only one of them
-        build_recipe(None, {"model": "any", "lr": rate}, print)
-    return rates
+def _grid(values: dict[str, Any], *, sweeps: bool) -> dict[str, list[int | float]]:
+    """Reads the numeric flags in place, and takes out those that gave several values."""
+    grid = {}
+    for key, setting in SWEEPABLE.items():
+        if (text := values[setting.name]) is not None:
+            first, *more = numbers = numbers_in(setting, text, sweeps=sweeps)
+            values[setting.name] = None if more else first
+            if more:
+                grid[key] = numbers
+    return grid

@@ -1,12 +1,11 @@
-"""Shows the service's jobs, one at a time or as a sweep."""
+"""Shows the service's jobs."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
 
 from millpond.cli.qualification_view import show_qualification
-from millpond.cli.score_view import show_comparison, show_samples, show_scores
+from millpond.cli.score_view import show_samples, show_scores
 from millpond.cli.scoreboard_view import show_scoreboard
 from millpond.cli.terminal import FAILED, Terminal, literal
 from millpond.client import Client
@@ -20,7 +19,7 @@ from millpond_platform.wire.native import NamedJob
 from millpond_platform.wire.openpond.job import Job, JobPage
 
 
-def follow(terminal: Terminal, client: Client, job_id: str, others: Sequence[str] = ()) -> Job:
+def follow(terminal: Terminal, client: Client, job_id: str) -> Job:
     try:
         for job, lines in client.watch(job_id):
             for line in lines:
@@ -33,8 +32,7 @@ def follow(terminal: Terminal, client: Client, job_id: str, others: Sequence[str
                         detail += f"  {duration(left)} left"
                 terminal.bar(_phase(job), steps.groups_completed, steps.groups_target, detail)
     except KeyboardInterrupt:
-        for name in (job_id, *others):
-            terminal.note(f"The job is still running. `millpond cancel {name}` ends it.")
+        terminal.note(f"The job is still running. `millpond cancel {job_id}` ends it.")
         raise
     return job
 
@@ -50,14 +48,14 @@ def show_job(terminal: Terminal, client: Client, job: Job, *, with_samples: bool
         terminal.print_json(job.model_dump())
         return
     detail = client.describe(job.id)
-    cap = detail.submission["budget"]["maximumSpendUsd"]
     facts = {
         "Job": f"{job.id}  {detail.name}",
         "Model": detail.model,
+        "Sweep": detail.sweep_id,
         "Method": detail.title,
         "State": _state(job),
         "Rows" if detail.is_evaluation else "Steps": _steps(job),
-        "Spend": f"{usd(job.accrued_spend_usd)}, under a cap of {usd(cap)}",
+        "Spend": f"{usd(job.accrued_spend_usd)}, under a cap of {usd(detail.cap_usd)}",
         "Time": duration(detail.billed_seconds) + ("" if detail.waived_usd else " billed"),
         "Left": None if detail.seconds_left is None else f"about {duration(detail.seconds_left)}",
         "Estimate": f"{duration(detail.estimated_seconds)}, {price(detail.estimated_usd)}",
@@ -159,28 +157,8 @@ def show_submitted(terminal: Terminal, client: Client, job: Job, *, wait: bool) 
     if wait:
         job = follow(terminal, client, job.id)
     show_job(terminal, client, job, with_samples=wait)
-    return _exit_status([job])
+    return exit_status([job])
 
 
-def show_sweep(terminal: Terminal, client: Client, jobs: list[Job], *, wait: bool) -> int:
-    """Shows a sweep's jobs, and ranks them if `wait`. Returns the command's exit status."""
-    ids = [job.id for job in jobs]
-    terminal.note(f"Submitted. When they end, rank them with: millpond compare {' '.join(ids)}")
-    if wait:
-        jobs = []
-        for number, job_id in enumerate(ids, 1):
-            terminal.note(f"\nJob {number} of {len(ids)}: {job_id}")
-            jobs.append(follow(terminal, client, job_id, ids[number:]))
-    if terminal.as_json:
-        terminal.print_json(JobPage(jobs=jobs, next_cursor=None).model_dump())
-        return _exit_status(jobs)
-    if wait:
-        with suppress(InputError):  # none of them was scored
-            show_comparison(terminal, client.compare(ids))
-            return _exit_status(jobs)
-    show_jobs(terminal, list(map(client.describe, ids)), len(ids))
-    return _exit_status(jobs)
-
-
-def _exit_status(jobs: list[Job]) -> int:
+def exit_status(jobs: list[Job]) -> int:
     return FAILED if {job.state for job in jobs} & {State.FAILED, State.CANCELLED} else 0

@@ -1,12 +1,12 @@
 """The commands that talk to a service."""
 
-import os
+from functools import partial
 from itertools import islice
 from typing import Annotated, Any
 
 import typer
 
-from millpond.cli import cost_view, job_view
+from millpond.cli import cost_view, job_view, sweep_view
 from millpond.cli.flags import (
     DataFlags,
     Gpu,
@@ -18,21 +18,22 @@ from millpond.cli.flags import (
     with_data_flags,
 )
 from millpond.cli.help import COSTS, HARDWARE
-from millpond.cli.local import operator
 from millpond.cli.terminal import Terminal
 from millpond.cli.tracker import Tracker
-from millpond.client import Client, parent_settings
+from millpond.client import Client, Job, parent_settings
 from millpond.graders import with_graders_read
-from millpond.installation import is_light_client
-from millpond.job_requests import cap_of_each
+from millpond.sweeps import sweep_named
 from millpond_platform.common.data_files import files_to_upload
 from millpond_platform.common.errors import InputError
-from millpond_platform.common.units import usd
 from millpond_platform.spec.recovery import MAX_SECONDS
 from millpond_platform.wire.openpond.estimate import Estimate
 
 JobId = Annotated[
     str, typer.Argument(metavar="JOB", help="The job's name, its id, or the start of its id.")
+]
+JobOrSweep = Annotated[
+    str,
+    typer.Argument(metavar="JOB", help="A job's name, or a job's or a sweep's id or its start."),
 ]
 Wait = Annotated[bool, switch("--wait", "Show the job's progress until it ends.")]
 Reuse = Annotated[
@@ -61,7 +62,7 @@ def upload_inputs(client: Client, terminal: Terminal, flags: DataFlags) -> dict[
     """Uploads the data, and returns it and the recipe as arguments for the client."""
     parent = None if flags.parent is None else parent_settings(client, flags.parent)
     arguments: dict[str, Any] = {
-        "recipe": flags.recipe(terminal, parent).model_dump(mode="json"),
+        "recipe": flags.submitted_recipe(terminal, parent),
         "resume_from": flags.parent,
     }
     with_graders_read(arguments)  # which refuses a reward model's folder before any upload
@@ -83,17 +84,18 @@ def estimate(
     objective: Objective = None,
     reuse: Reuse = None,
 ) -> None:
-    """Estimate a job's time and cost, without starting it."""
+    """Estimate the time and cost of a job or a sweep, without starting it."""
     client = connect(terminal)
     arguments = upload_inputs(client, terminal, flags)
     arguments |= {"gpu": gpu, "objective": objective, "reuse": reuse}
+    if flags.grid:
+        sweep_view.show_quote(terminal, client.quote_sweep(grid=flags.grid, **arguments))
+        return
     quote = client.quote(**arguments)
     if terminal.as_json:
         terminal.print_json(quote.estimate.wire())
     else:
         cost_view.show_quote(terminal, quote, arguments["recipe"]["method"])
-    if len(flags.rates) > 1:
-        terminal.note(cost_view.sweep_total(quote.estimate, len(flags.rates)))
 
 
 @with_data_flags(sweeps=True)
@@ -120,30 +122,32 @@ def submit(
     wait: Wait = False,
     mlflow: Mlflow = False,
 ) -> int:
-    """Upload the data, and queue a job for each learning rate."""
+    """Upload the data, and queue a job or a sweep.
+
+    Several values of numeric settings, as in --lr 1e-4,2e-4 --rank 8,16, make a sweep with a job
+    for each combination.
+    """
     require_amount("--max-usd", max_usd)
     if mlflow and not wait:
         raise InputError(
             "--mlflow sends the metrics when the job ends. Add --wait, or give --mlflow to "
             "`millpond download` later."
         )
-    is_sweep = len(flags.rates) > 1
-    cap = cap_of_each(flags.rates, max_usd) if is_sweep else max_usd
     client = connect(terminal)
     tracker = Tracker(terminal) if mlflow else None
 
     def show_estimate(estimate: Estimate) -> None:
         terminal.note(cost_view.summary(estimate))
-        if is_sweep:
-            terminal.note(cost_view.sweep_total(estimate, len(flags.rates)))
-            terminal.note(f"They share the {usd(max_usd)}, so each has a cap of {usd(cap)}.")
 
     arguments = upload_inputs(client, terminal, flags)
     arguments |= {"max_seconds": max_seconds, "name": name, "gpu": gpu, "objective": objective}
     arguments |= {"max_usd": max_usd, "retention_days": retention_days, "reuse": reuse}
-    if is_sweep:
-        queued = client.sweep(rates=flags.rates, on_estimate=show_estimate, **arguments)
-        status = job_view.show_sweep(terminal, client, queued, wait=wait)
+    queued: list[Job]
+    if flags.grid:
+        on_quote = partial(sweep_view.note_quote, terminal)
+        queued = sweep = client.sweep(grid=flags.grid, on_quote=on_quote, **arguments)
+        follow = partial(job_view.follow, terminal, client) if wait else None
+        status = sweep_view.show_submitted(terminal, client, sweep, follow)
     else:
         queued = [client.submit(on_estimate=show_estimate, **arguments)]
         status = job_view.show_submitted(terminal, client, queued[0], wait=wait)
@@ -199,10 +203,13 @@ def jobs(
     job_view.show_jobs(terminal, list(islice(found, limit + 1)), limit, with_teams=all_teams)
 
 
-def status(terminal: Terminal, job_id: JobId) -> None:
-    """Show a job's state, progress, cost and scores."""
+def status(terminal: Terminal, job_id: JobOrSweep) -> None:
+    """Show a job's state, progress, cost and scores, or a sweep's jobs."""
     client = connect(terminal)
-    job_view.show_job(terminal, client, client.job(job_id))
+    if sweep := sweep_named(client, job_id):
+        sweep_view.show_sweep(terminal, sweep)
+    else:
+        job_view.show_job(terminal, client, client.job(job_id))
 
 
 def logs(
@@ -227,13 +234,16 @@ def logs(
 
 def cancel(
     terminal: Terminal,
-    job_id: JobId,
+    job_id: JobOrSweep,
     all_teams: Annotated[
         bool, switch("--all-teams", "Take any team's job by its id, with an operator's key.")
     ] = False,
 ) -> None:
     """End a job now, keeping a checkpoint but publishing nothing."""
     client = connect(terminal)
+    if not all_teams and (sweep := sweep_named(client, job_id)):
+        sweep_view.show_sweep(terminal, client.cancel_sweep(sweep))
+        return
     job = client.cancel(job_id, all_teams=all_teams)
     if all_teams and not terminal.as_json:  # the rest of another team's job cannot be read
         terminal.print(f"{job.id}, of the team {job.team_id}, is {job.state}.")
@@ -241,10 +251,13 @@ def cancel(
         job_view.show_job(terminal, client, job)
 
 
-def stop(terminal: Terminal, job_id: JobId) -> None:
+def stop(terminal: Terminal, job_id: JobOrSweep) -> None:
     """End a job after its current step, and publish its adapter or model."""
     client = connect(terminal)
-    job_view.show_job(terminal, client, client.stop(job_id))
+    if sweep := sweep_named(client, job_id):
+        sweep_view.show_sweep(terminal, client.stop_sweep(sweep))
+    else:
+        job_view.show_job(terminal, client, client.stop(job_id))
 
 
 def gpus(terminal: Terminal) -> None:
@@ -254,16 +267,3 @@ def gpus(terminal: Terminal) -> None:
         terminal.print_json(catalog.model_dump())
     else:
         cost_view.show_catalog(terminal, catalog)
-
-
-def usage(terminal: Terminal) -> None:
-    """Show what each team, user and job has spent.
-
-    Without MILLPOND_API_KEY, it reads the database of the service on this machine.
-    """
-    is_remote = os.environ.get("MILLPOND_API_KEY") or is_light_client()
-    found = connect(terminal).usage() if is_remote else operator.read_usage()
-    if terminal.as_json:
-        terminal.print_json(found.model_dump())
-    else:
-        cost_view.show_usage(terminal, found)

@@ -1,12 +1,20 @@
 """Says why the held-out figures of some runs cannot be ranked against each other."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from typing import Any
 
 from millpond_platform.common.errors import InputError
 from millpond_platform.common.messages import Message, say
 from millpond_platform.results.result import HeldOutRows
 from millpond_platform.spec.methods import METHODS, MethodName
 from millpond_platform.spec.settings import SETTINGS
+
+_CHANGES_HELD_OUT_TOKENS = {
+    "maxLength": "{--max-length} trims or drops long held-out rows too. Give {--eval} rows that "
+    "fit the shortest length.",
+    "maxExamples": "{--max-examples} changes the rows from which some are held out. Give the "
+    "held-out rows with {--eval}.",
+}
 
 
 def require_one_method(methods: Mapping[str, MethodName]) -> None:
@@ -19,13 +27,22 @@ def require_one_method(methods: Mapping[str, MethodName]) -> None:
         raise InputError(say(message, one=one, other=other))
 
 
-def require_same_rows(hashes: Mapping[str, str]) -> None:
+def require_same_rows(hashes: Mapping[str, str], settings: Mapping[str, Mapping[str, Any]]) -> None:
     if names := _two_that_differ(hashes):
+        first, second = (settings[name] for name in names)
+        differing = [key for key in {**first, **second} if first.get(key) != second.get(key)]
         message = (
             "{one} and {other} were scored on different held-out tokens, so they cannot be "
-            "compared. Train both with the same {--eval}, tokenizer and template."
+            "compared. {fix}"
         )
-        raise InputError(say(message, one=names[0], other=names[1]))
+        fix = how_to_get_same_rows(differing)
+        raise InputError(say(message, one=names[0], other=names[1], fix=fix))
+
+
+def how_to_get_same_rows(differing: Container[str]) -> Message:
+    """Gives the cause and the fix, for two runs that differ in the settings with these keys."""
+    causes = [text for key, text in _CHANGES_HELD_OUT_TOKENS.items() if key in differing]
+    return say(" ".join(causes) or "Train both with the same {--eval}, tokenizer and template.")
 
 
 def require_same_questions(questions: Mapping[str, object], *, have_losses: bool) -> None:

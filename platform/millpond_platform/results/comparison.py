@@ -199,7 +199,8 @@ def _scored(compared_runs: Sequence[ComparedRun], by: RankedBy) -> dict[str, _Fi
         raise InputError(say(message, by=by, needed=needed))
     alike = found if by == "loss" else scored
     require_one_method({name: one.result.method for name, one in alike.items()})
-    require_same_rows({name: one.sha256 for name, one in scored.items()})
+    settings = {name: one.compared_run.settings for name, one in scored.items()}
+    require_same_rows({name: one.sha256 for name, one in scored.items()}, settings)
     if by == "reward":
         gradings = {name: one.result.grading for name, one in scored.items()}
         require_same_graders(

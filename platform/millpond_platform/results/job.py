@@ -102,28 +102,3 @@ class RecoveryPrice(Document):
     recommended_usd: float | None
     recommended_seconds: int  # no more than a recovery may have
     can_finish: bool  # in those seconds, as expected
-
-
-class JobSpend(Document):
-    job_id: str
-    name: str
-    state: str
-    spend_usd: float
-
-
-class UserSpend(Document):
-    user_id: str
-    spend_usd: float
-    jobs: list[JobSpend]
-
-
-class TeamSpend(Document):
-    team_id: str
-    spend_usd: float
-    balance_usd: float | None  # None for a team with no limit
-    held_usd: float
-    users: list[UserSpend]
-
-
-class Usage(Document):
-    teams: list[TeamSpend]

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
@@ -65,9 +65,18 @@ class Cap(Document):
     evaluation_seconds: float
     step_seconds: float
     update_seconds: float = omitted_at(0.0)  # of a step that samples, after its grading
+    may_rise: bool = omitted_at(False)  # while the attempt runs, as in a sweep
 
     def seconds_to_work(self) -> float:
         return self.deadline - self.release_seconds - time.time()
+
+
+class RaisedCap(Document):
+    format: Literal["millpond.raised-cap.v1"] = "millpond.raised-cap.v1"
+    cap: Cap
+
+
+CapStage = Literal["offered", "accepted"]
 
 
 class Run(Document):
@@ -286,6 +295,22 @@ class RunFolder:
 
     def released_at(self, attempt: int) -> float | None:
         return self._time_in(f"attempts/{attempt}/released")
+
+    def write_raised_cap(self, attempt: int, stage: CapStage, cap: Cap) -> None:
+        """The service offers a later deadline, and the driver accepts it once its own has moved.
+
+        Workers go only by an accepted one, so the driver never ends them before they have saved.
+        """
+        self.storage.write(f"attempts/{attempt}/{stage}-cap.json", RaisedCap(cap=cap).to_json())
+
+    def raised_cap(self, attempt: int, stage: CapStage, known: Cap) -> Cap | None:
+        """Returns a cap with a later deadline than the known one, if there is one to be read."""
+        name = f"attempts/{attempt}/{stage}-cap.json"
+        with suppress(FolderError):
+            raised = self._read(name, RaisedCap) if known.may_rise else None
+            if raised and raised.cap.deadline > known.deadline:
+                return raised.cap
+        return None
 
     def _time_in(self, name: str) -> float | None:
         return float(self.storage.read(name)) if self.storage.exists(name) else None

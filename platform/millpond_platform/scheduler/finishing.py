@@ -10,7 +10,7 @@ from millpond_platform.common.units import dollars, usd
 from millpond_platform.pricing.offerings import Offering
 from millpond_platform.results.job import Level, State
 from millpond_platform.results.result import EARLY_STOP
-from millpond_platform.scheduler import ledger, metric_events, outputs, retention
+from millpond_platform.scheduler import ledger, metric_events, outputs, retention, sweeps, uncovered
 from millpond_platform.scheduler.documents import JobDocuments
 from millpond_platform.scheduler.evidence import evidence_of
 from millpond_platform.scheduler.job_folder import JobOutputs
@@ -46,10 +46,12 @@ def finish_job(
         nothing = "scored no rows" if job.rows_to_score else "saved no weights"
         message = f"The job {nothing}, so its {usd(amount)} is not charged."
         journal.add_event(NOT_CHARGED, message, {"waivedUsd": amount})
+        uncovered.bill_waived(session, job, attempts)
     message = failure.message if failure else _success_message(journal, job_outputs)
     level: Level = "error" if finish.state is State.FAILED else "info"
     journal.move(finish.state, finish.state.capitalize(), message, level)
     ledger.settle(session, job)
+    sweeps.pass_on_leftover(journal)
     retention.schedule_deletion(journal)
     evidence = evidence_of(job.id, documents.spec.provenance, job_outputs.qualification)
     outputs.issue_receipt(

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from difflib import get_close_matches
-from itertools import groupby
 
 from sqlalchemy import func, select, union
 from sqlalchemy.orm import Session
@@ -11,10 +10,9 @@ from sqlalchemy.orm import Session
 from millpond_platform.common.errors import NotFoundError, RequestError
 from millpond_platform.common.units import dollars, usd
 from millpond_platform.pricing.caps import SPEND_FIELD
-from millpond_platform.results.job import JobSpend, State, TeamSpend, Usage, UserSpend
 from millpond_platform.scheduler.lifecycle import billed_amount
 from millpond_platform.scheduler.queue import UNFINISHED
-from millpond_platform.store.tables import AttemptRow, BalanceRow, JobRow, KeyRow
+from millpond_platform.store.tables import AttemptRow, BalanceRow, JobRow, KeyRow, SweepRow
 
 
 def bill(job: JobRow, attempts: Sequence[AttemptRow]) -> None:
@@ -22,16 +20,16 @@ def bill(job: JobRow, attempts: Sequence[AttemptRow]) -> None:
     job.spent = min(math.floor(billed_amount(attempts)), job.spend_cap)
 
 
-def require_funds(session: Session, job: JobRow) -> None:
-    """Refuses a newly added job whose cap exceeds the team's free balance, which it locks."""
-    if not (balance := session.get(BalanceRow, job.team, with_for_update=True)):
+def require_funds(session: Session, new: JobRow | SweepRow) -> None:
+    """Refuses a new job or sweep whose cap exceeds the team's free balance, which it locks."""
+    if not (balance := session.get(BalanceRow, new.team, with_for_update=True)):
         return
-    caps = select(func.sum(JobRow.spend_cap)).filter_by(team=job.team)
-    held = int(session.scalar(caps.where(JobRow.state.in_(UNFINISHED))) or 0) - job.spend_cap
-    if job.spend_cap > (free := max(balance.amount - held, 0)):
+    caps = select(func.sum(JobRow.spend_cap)).filter_by(team=new.team).where(JobRow.id != new.id)
+    held = int(session.scalar(caps.where(JobRow.state.in_(UNFINISHED))) or 0)
+    if new.spend_cap > (free := max(balance.amount - held, 0)):
         raise RequestError(
             "insufficient_funds",
-            f"The cap of {usd(dollars(job.spend_cap))} is more than the {usd(dollars(free))} that "
+            f"The cap of {usd(dollars(new.spend_cap))} is more than the {usd(dollars(free))} that "
             f"your team has free; unfinished jobs hold {usd(dollars(held))}. Lower the cap, wait "
             "for a job to end, or ask the operator for more.",
             SPEND_FIELD,
@@ -65,39 +63,3 @@ def change_balance(session: Session, team: str, amount: int | None, *, adding: b
         balance.amount = amount + balance.amount * adding
     else:
         session.add(BalanceRow(team=team, amount=amount))
-
-
-def usage(session: Session, team: str | None) -> Usage:
-    """Returns the spend of one team, or of all teams."""
-    only = {"team": team} if team else {}
-    balances = {
-        row.team: row.amount for row in session.scalars(select(BalanceRow).filter_by(**only))
-    }
-    by_team: dict[str, list[JobRow]] = {name: [] for name in [*balances, *only.values()]}
-    for job in session.scalars(
-        select(JobRow).filter_by(**only).order_by(JobRow.user, JobRow.number)
-    ):
-        by_team.setdefault(job.team, []).append(job)
-    return Usage(
-        teams=[
-            TeamSpend(
-                team_id=name,
-                spend_usd=dollars(sum(job.spent for job in jobs)),
-                balance_usd=dollars(balances[name]) if name in balances else None,
-                held_usd=dollars(sum(j.spend_cap for j in jobs if not State(j.state).is_terminal)),
-                users=[_user_spend(list(own)) for _, own in groupby(jobs, lambda job: job.user)],
-            )
-            for name, jobs in sorted(by_team.items())
-        ]
-    )
-
-
-def _user_spend(jobs: list[JobRow]) -> UserSpend:
-    return UserSpend(
-        user_id=jobs[0].user,
-        spend_usd=dollars(sum(job.spent for job in jobs)),
-        jobs=[
-            JobSpend(job_id=job.id, name=job.name, state=job.state, spend_usd=dollars(job.spent))
-            for job in jobs
-        ],
-    )

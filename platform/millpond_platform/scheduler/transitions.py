@@ -13,7 +13,7 @@ from millpond_platform.pricing.offerings import Offering
 from millpond_platform.pricing.time_left import Progress
 from millpond_platform.results import events
 from millpond_platform.results.job import State
-from millpond_platform.scheduler import metric_events
+from millpond_platform.scheduler import metric_events, uncovered
 from millpond_platform.scheduler.documents import Choice
 from millpond_platform.scheduler.service import Service
 from millpond_platform.store import owned
@@ -58,6 +58,7 @@ def record_attempt(journal: Journal, attempt: AttemptRow, offering: Offering) ->
     if attempt.warm_group_id:
         journal.session.delete(journal.session.get_one(IdleGroupRow, attempt.warm_group_id))
     job.node_id = worker["physicalWorkerId"]
+    uncovered.attempt_started(journal.session, attempt, worker["physicalWorkerId"])
     _provision(journal, "Starting the workers")
     _set_phase(journal, "Starting the workers")
     relation = "has the warm workers of" if attempt.warm_group_id else "is"
@@ -197,6 +198,10 @@ def request_state(
         if wanted is State.STOPPING and job.rows_to_score:
             message = "An evaluation has no steps. Cancel it, which keeps the rows it has scored."
             raise ConflictError("job_not_stoppable", message)
-        phase, what = _REQUESTS[wanted]
-        Journal(session, job, time.time()).move(wanted, phase, f"{caller.user} asked to {what}.")
+        ask(Journal(session, job, time.time()), caller, wanted)
     return job
+
+
+def ask(journal: Journal, caller: Caller, wanted: State) -> None:
+    phase, what = _REQUESTS[wanted]
+    journal.move(wanted, phase, f"{caller.user} asked to {what}.")

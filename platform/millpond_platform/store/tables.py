@@ -194,6 +194,7 @@ class JobRow(Owned):
         Index(None, "team", "user_id", "admitted_at"),
         Index(None, "state"),
         Index(None, "delete_at"),
+        Index(None, "sweep_id"),
     )
 
     name: Mapped[str]
@@ -239,6 +240,20 @@ class JobRow(Owned):
     steps_skipped: Mapped[int] = mapped_column(default=0)  # for having no signal
     rows_to_score: Mapped[int] = mapped_column(default=0)  # an evaluation plans no step either
     rows_scored: Mapped[int] = mapped_column(default=0)
+    sweep_id: Mapped[str | None] = mapped_column(default=None)
+
+
+class SweepRow(Owned):
+    """Jobs that share one cap. Each job's own `spend_cap` is its share at present."""
+
+    __tablename__ = "sweeps"
+    __table_args__ = (UniqueConstraint("team", "idempotency_key"),)
+
+    name: Mapped[str]
+    idempotency_key: Mapped[str]
+    content_hash: Mapped[str]  # the request's
+    points: Mapped[Json]  # each job's swept settings, by its id
+    spend_cap: Mapped[_Big]
 
 
 class JobDocumentsRow(Table):
@@ -331,6 +346,7 @@ class AttemptRow(Table):
     progress: Mapped[Json | None] = mapped_column(default=None)  # for the time that is left
     warm_group_id: Mapped[str | None] = mapped_column(default=None)  # unless it started its own
     turn: Mapped[int] = mapped_column(default=1, server_default="1")  # among its group's attempts
+    spend_cap: Mapped[_Big | None] = mapped_column(default=None)  # that its deadline came from
 
     @property
     def group_id(self) -> str:
@@ -352,6 +368,23 @@ class IdleGroupRow(Table):
     turns: Mapped[int]  # that it has been given
     idle_since: Mapped[float]
     dismissed_at: Mapped[float | None]
+
+
+class UncoveredRow(Table):
+    """A stretch of time that the operator pays for, and no job. It names no team."""
+
+    __tablename__ = "uncovered"
+    __table_args__ = (Index(None, "node_id"), Index(None, "is_open"))
+
+    number: Mapped[int] = mapped_column(primary_key=True, init=False)
+    kind: Mapped[str]
+    offering_id: Mapped[str]
+    hourly_rate: Mapped[_Big]
+    started_at: Mapped[float]
+    ended_at: Mapped[float]  # while it is open, when it was last seen
+    node_id: Mapped[str | None]
+    group_id: Mapped[str | None] = mapped_column(default=None)  # of warm workers
+    is_open: Mapped[bool] = mapped_column(default=True)
 
 
 class EventRow(Table):

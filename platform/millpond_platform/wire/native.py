@@ -122,6 +122,8 @@ class JobDetail(NamedJob):
     estimated_seconds: float | None
     estimated_usd: float | None
     billed_seconds: float
+    cap_usd: float  # in a sweep, its share at present
+    sweep_id: str | None = omitted_at(None)
     seconds_left: float | None = None  # by its own pace, while it runs and once it has made a step
     phases: list[PhaseSeconds]  # the actual seconds add up to `billed_seconds`
     waived_usd: float  # what those seconds would have cost, had the job left anything

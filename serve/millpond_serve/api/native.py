@@ -17,8 +17,8 @@ from millpond_platform.pricing.records import OTHER
 from millpond_platform.pricing.time_left import Progress
 from millpond_platform.pricing.timing import TimingRecord
 from millpond_platform.results.data_report import DataCheck
-from millpond_platform.results.job import State, Usage
-from millpond_platform.scheduler import ledger, retention
+from millpond_platform.results.job import State
+from millpond_platform.scheduler import retention
 from millpond_platform.scheduler.finishing import NOT_CHARGED, TIME_SPENT, TOO_LATE
 from millpond_platform.scheduler.lifecycle import billed_seconds
 from millpond_platform.scheduler.outputs import RECEIPT_PATH, listed_file
@@ -104,13 +104,6 @@ def build_submission(call: Calling, body: Draft) -> Submission:
 @router.get("/identity")
 def get_identity(call: Calling) -> Identity:
     return Identity(team_id=call.team, user_id=call.caller.user)
-
-
-@router.get("/usage")
-def get_usage(call: Calling) -> Usage:
-    """Returns spend by user and job, for the key's team, or for all with an operator's key."""
-    with call.service.database.reading() as session:
-        return ledger.usage(session, None if call.caller.is_operator else call.team)
 
 
 @router.get("/jobs")
@@ -210,6 +203,8 @@ def detail_view(session: Session, job: JobRow) -> JobDetail:
         estimated_seconds=expected,
         estimated_usd=None if expected is None else dollars(cost(job.hourly_rate, expected)),
         billed_seconds=billed,
+        cap_usd=dollars(job.spend_cap),
+        sweep_id=job.sweep_id,
         seconds_left=_seconds_left(job, documents, forecast, attempts),
         phases=[
             PhaseSeconds(

@@ -16,9 +16,10 @@ from millpond_platform.pricing.offerings import Offering, runtime_hash
 from millpond_platform.results.events import Event, Stepped, Timed
 from millpond_platform.results.job import State
 from millpond_platform.runs.event_log import EventReader
+from millpond_platform.runs.folder import Cap
 from millpond_platform.runs.output_manifest import ManifestWriter
 from millpond_platform.runs.worker_group import Assignment, GroupFolder, group_kind
-from millpond_platform.scheduler import ledger, reuse, transitions
+from millpond_platform.scheduler import ledger, reuse, transitions, uncovered
 from millpond_platform.scheduler.documents import Choice, JobDocuments, read_attempts, read_choices
 from millpond_platform.scheduler.finishing import finish_job
 from millpond_platform.scheduler.job_folder import JobFolder, JobOutputs
@@ -28,6 +29,7 @@ from millpond_platform.scheduler.lifecycle import (
     WARM_WORKERS_GONE,
     CloseAttempt,
     Finish,
+    Limit,
     Observation,
     RayJob,
     Step,
@@ -65,6 +67,8 @@ class JobReconciler:
         self._folder = JobFolder(service, job)
         with service.database.reading() as session:
             self._attempts = read_attempts(session, job.id)
+            if job.sweep_id:  # a job that ended earlier in this tick may have raised its cap
+                self._job = session.get_one(JobRow, job.number)
 
     def advance(self) -> None:
         """Takes the next actions for the job, and gives up on a fault that has lasted too long."""
@@ -135,7 +139,7 @@ class JobReconciler:
                 case Finish() as finish:
                     return self._finish(finish, offering)
                 case _:
-                    return None
+                    return self._offer_raised_cap(seen)
 
     @property
     def _offering(self) -> Offering | None:
@@ -269,8 +273,9 @@ class JobReconciler:
             worker=reuse.describe_worker(job, documents.planned.plan, offering, node),
             warm_group_id=group.id if group else None,
             turn=group.turns + 1 if group else 1,
+            spend_cap=job.spend_cap,
         )
-        cap = documents.forecast.cap(attempt.started_at + limit.seconds, limit.failure)
+        cap = self._cap_of(attempt, limit, documents)
         with self._changing():  # raises if the lease or the job has changed meanwhile
             pass
         self._folder.begin_attempt(documents.planned, offering, node, self._attempts, cap)
@@ -278,6 +283,22 @@ class JobReconciler:
             transitions.record_attempt(journal, attempt, offering)
             self._attempts.append(attempt)
         self._snapshot.release_claim(job)  # the database now reserves the node
+
+    def _cap_of(self, attempt: AttemptRow, limit: Limit, documents: JobDocuments) -> Cap:
+        cap = documents.forecast.cap(attempt.started_at + limit.seconds, limit.failure)
+        return cap.model_copy(update={"may_rise": self._job.sweep_id is not None})
+
+    def _offer_raised_cap(self, seen: Observation) -> None:
+        """Tells a running attempt its later deadline, once the money for it is the job's."""
+        if not self._job.sweep_id or seen.ray_job is not RayJob.ACTIVE:
+            return
+        job, (*earlier, attempt) = self._job, self._attempts
+        if attempt.spend_cap != job.spend_cap:
+            limit = first_limit(attempt.hourly_rate, job, earlier, attempt.started_at)
+            cap = self._cap_of(attempt, limit, self._documents())
+            self._folder.run.write_raised_cap(attempt.number, "offered", cap)
+            with self._changing():
+                self._attempts[-1].spend_cap = job.spend_cap
 
     def _submit(self, attempt: AttemptRow) -> None:
         job, group = self._job, self._group_folder(attempt)
@@ -302,6 +323,7 @@ class JobReconciler:
             if failure == WARM_WORKERS_GONE:
                 attempt.heartbeat_at = attempt.started_at
                 ledger.bill(journal.job, self._attempts)
+            uncovered.attempt_ended(journal.session, journal.job, attempt)
             attempt.outcome = failure.code if failure else SUCCEEDED
             attempt.message = shortened(failure.message) if failure else None
             attempt.is_clean, journal.job.node_id = closing.is_clean, None

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import or_, select, update
 
+from millpond_platform.pricing.offerings import Inventory
 from millpond_platform.results.job import State
 from millpond_platform.runs.output_manifest import ManifestWriter
-from millpond_platform.scheduler import deletion, retention
+from millpond_platform.scheduler import deletion, retention, uncovered
 from millpond_platform.scheduler.queue import UNFINISHED, Queue, read_queue
 from millpond_platform.scheduler.service import Service
 from millpond_platform.store.journal import StaleJobError
@@ -72,6 +73,8 @@ class Reconciler:
         for group in self._groups.read():
             with _logging_errors(f"advance the worker group {group.id}"):
                 self._groups.advance(group, inventory.live_node_ids)
+        with _logging_errors("record the idle time"):
+            self._record_idle_time(inventory)
         with self._service.database.reading() as session:
             queue = read_queue(session)
             snapshot = ClusterSnapshot(self._cluster, self._groups, inventory, queue, waited_since)
@@ -97,6 +100,13 @@ class Reconciler:
             with _logging_errors("delete expired data"):
                 deletion.sweep(self._service, self._clock())
                 retention.sweep(self._service, self.lease, self._clock())
+
+    def _record_idle_time(self, inventory: Inventory) -> None:
+        with self._service.database.reading() as session:
+            has_news = uncovered.has_news(session, inventory)
+        if has_news:
+            with self.lease.writing() as session:
+                uncovered.observe(session, inventory, self._clock())
 
     def _renumber(self, shown: dict[str, int | None], queue: Queue) -> None:
         moved = [

@@ -10,6 +10,7 @@ from millpond import InputError, NotFoundError
 from millpond_platform.common.errors import CapError, NonFiniteError
 from millpond_platform.common.units import usd
 from millpond_platform.scheduler import ledger
+from millpond_platform.scheduler.usage import usage
 from support.openpond import bundle, control, preparation, project_save, submission
 from support.runs import CPU
 from support.service import refusal
@@ -101,7 +102,7 @@ def test_a_mistyped_team_gets_no_balance(pond, millpond, monkeypatch):
     assert (status, "Did you mean red?" in said) == (2, True)
     assert millpond("balance", "--team", "red", "--add", 5)[0] == 0
     with pond.service.database.reading() as session:
-        teams = ledger.usage(session, None).teams
+        teams = usage(session, None).teams
     assert [(team.team_id, team.balance_usd) for team in teams] == [("red", 5)]
 
 

@@ -62,6 +62,7 @@ class Jobs(RuleBasedStateMachine):
         self.client, self.jobs, self.sealed = pond.member(team, "ann").client, [], {}
         self.holds, self.made_at, self.nodes, self.fruitful = {}, {}, {}, set()
         self.reached = {}  # each attempt's last step
+        self.sweeps, self.caps = {}, {}
         with pond.service.database.writing() as session:
             ledger.change_balance(session, team, FUNDS, adding=False)
         pond.ray.cloud.nodes, pond.ray.cloud.failing = [], set()
@@ -111,6 +112,21 @@ class Jobs(RuleBasedStateMachine):
         flags = {"model": "tiny", "epochs": 1, "batch_size": 2, "objective": "economical"}
         with self.refused_only_as("insufficient_funds"):
             self.add(self.client.submit(self.sums, max_usd=usd, **flags))
+
+    @precondition(lambda self: len(self.sweeps) < 2)
+    @rule(usd=st.sampled_from([0.03, 1]))
+    def sweep(self, usd):
+        flags = {"model": "tiny", "epochs": 1, "batch_size": 2, "objective": "economical"}
+        with self.refused_only_as("insufficient_funds", "cap_below_minimum"):
+            sweep = self.client.sweep(self.sums, [1e-4, 2e-4, 3e-4], max_usd=usd, **flags)
+            self.sweeps[sweep.id] = round(usd * 1e6)
+            for job in sweep:
+                self.add(job)
+
+    @precondition(lambda self: self.sweeps)
+    @rule(index=which, wish=st.sampled_from(["cancel_sweep", "stop_sweep"]))
+    def ask_a_sweep(self, index, wish):
+        getattr(self.client, wish)(list(self.sweeps)[index % len(self.sweeps)])
 
     @rule(index=which, wish=st.sampled_from(["cancel", "stop"]))
     def ask(self, index, wish):
@@ -211,6 +227,17 @@ class Jobs(RuleBasedStateMachine):
             balance = session.get(BalanceRow, self.team).amount
         assert balance == FUNDS - sum(job.spent for job in jobs if job.state in ENDED)
         assert balance >= sum(job.spend_cap for job in jobs if job.state not in ENDED)
+        for sweep, cap in self.sweeps.items():
+            self.check_sweep([job for job in jobs if job.sweep_id == sweep], cap)
+
+    def check_sweep(self, jobs, cap):
+        """No money is made, and none is lost while a job could still use it."""
+        promised = sum(job.spent if job.state in ENDED else job.spend_cap for job in jobs)
+        has_takers = any(job.state not in (*ENDED, "cancelling") for job in jobs)
+        assert promised == cap if has_takers else promised <= cap
+        for job in jobs:
+            assert job.spend_cap >= self.caps.get(job.id, 0)
+            self.caps[job.id] = job.spend_cap
 
     def check_bill(self, job, attempts):
         holds = [hold for (name, _), hold in self.holds.items() if name == job.id]

@@ -30,7 +30,7 @@ from millpond_platform.results.events import (
     Started,
 )
 from millpond_platform.runs.event_log import EventReader
-from millpond_platform.runs.folder import Run, RunFolder
+from millpond_platform.runs.folder import Cap, Run, RunFolder
 from millpond_platform.runs.tensorboard_log import TensorBoardWriter
 from millpond_platform.system.settings import Settings
 from millpond_train.cluster.connect import workers_unavailable
@@ -139,6 +139,9 @@ class Watchdog:
         self._abort_error: MillpondError | None = None
         self._crash: Exception | None = None
         self.is_released = False
+
+    def extend(self, cap: Cap) -> None:
+        self._run = self._run.model_copy(update={"cap": cap})
 
     def _out_of_time(self) -> MillpondError:
         """Returns the error for whichever comes first, the cap or the recipe's time limit."""

@@ -56,6 +56,7 @@ class Group:
         return True
 
     def _watch(self, turn: Turn, watchdog: Watchdog) -> bool:
+        turn.follow_cap(watchdog.extend)
         if watchdog.must_abort():
             return True
         if watchdog.is_released:

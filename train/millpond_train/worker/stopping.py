@@ -18,7 +18,7 @@ from millpond_platform.common.errors import RunInterruptedError
 from millpond_platform.pricing.forecast import BUSY_SLOWDOWN, MIN_PUBLICATION_SECONDS
 from millpond_platform.runs.checkpoints import seconds_between_checkpoints
 from millpond_platform.runs.evaluation import validation_steps
-from millpond_platform.runs.folder import Run, RunFolder
+from millpond_platform.runs.folder import Cap, Run, RunFolder
 from millpond_train.worker.memory import host_bytes, peak_bytes
 
 _SECONDS_BETWEEN_POLLS = 1  # for the markers, which may be in a bucket
@@ -68,7 +68,8 @@ class StopPolicy:
     ) -> None:
         self._folder, self._attempt, self._run, self._device = folder, attempt, run, device
         self._heartbeat = heartbeat
-        self._deadline = placed_at + run.limits.wall_time_ms / 1000
+        self._deadline = self._time_limit = placed_at + run.limits.wall_time_ms / 1000
+        self._cap = run.cap
         self._publication_seconds = MIN_PUBLICATION_SECONDS
         self._next_poll = -float("inf")
         self._checkpointed_at = time.monotonic()
@@ -255,4 +256,12 @@ class StopPolicy:
     def _has_time_for(self, seconds: float) -> bool:
         # What is published is smaller than a checkpoint, and goes to the same place.
         publication = max(self._publication_seconds, self.checkpoint_seconds)
-        return time.monotonic() + _MARGIN * seconds + publication < self._deadline
+        needed = _MARGIN * seconds + publication
+        if self._cap and time.monotonic() + needed >= self._deadline:
+            self._look_for_more_time(self._cap)
+        return time.monotonic() + needed < self._deadline
+
+    def _look_for_more_time(self, known: Cap) -> None:
+        if cap := self._folder.raised_cap(self._attempt, "accepted", known):
+            self._cap = cap
+            self._deadline = min(self._time_limit, time.monotonic() + cap.seconds_to_work())

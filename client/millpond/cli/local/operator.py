@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from millpond.cli.cost_view import balance_of
 from millpond.cli.flags import HourlyUsd, option, require_amount, switch
 from millpond.cli.terminal import Terminal
 from millpond_platform.common.documents import timestamp
 from millpond_platform.common.errors import InputError, ServiceError
-from millpond_platform.common.units import assumed_price, microdollars
-from millpond_platform.results.job import Usage
+from millpond_platform.common.units import assumed_price, microdollars, usd
+from millpond_platform.results.usage import Period, TeamSpend, Usage
 
 if TYPE_CHECKING:
     from millpond_platform.scheduler.service import Service
@@ -106,12 +105,18 @@ def _about_prices(service: "Service") -> list[str]:
     return [*lines, f"Set your own with {how}; 0 is free."] if lines else []
 
 
-def read_usage() -> Usage:
+def read_usage(period: Period) -> Usage:
     """Returns every team's spend, from the database."""
-    from millpond_platform.scheduler import ledger
+    from millpond_platform.scheduler.usage import usage
 
     with _open_database().reading() as session:
-        return ledger.usage(session, None)
+        return usage(session, None, period)
+
+
+def balance_of(team: TeamSpend) -> str:
+    if team.balance_usd is None:
+        return "no limit"
+    return f"a balance of {usd(team.balance_usd)}, of which {usd(team.held_usd)} is reserved"
 
 
 def balance(
@@ -123,6 +128,7 @@ def balance(
 ) -> None:
     """Show or change what a team may still spend."""
     from millpond_platform.scheduler import ledger
+    from millpond_platform.scheduler.usage import usage
     from millpond_platform.store.keys import require_name
 
     given = [one for one in (amount, more) if one is not None]
@@ -135,7 +141,7 @@ def balance(
         if given or unlimited:
             micro = None if unlimited else microdollars(given[0])
             ledger.change_balance(session, team, micro, adding=more is not None)
-        [spend] = ledger.usage(session, team).teams
+        [spend] = usage(session, team).teams
     if terminal.as_json:
         terminal.print_json(spend.model_dump(exclude={"users"}))
     else:

@@ -4,6 +4,7 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from millpond_platform.common.errors import InputError, RequestError
+from millpond_platform.results.comparability import how_to_get_same_rows
 from millpond_platform.results.comparison import (
     RANKED_BY,
     ComparedRun,
@@ -17,6 +18,7 @@ from millpond_platform.results.scores import METRICS
 from millpond_platform.spec.settings import settings_in
 from millpond_platform.store import owned
 from millpond_platform.store.tables import JobRow
+from millpond_platform.wire.sweeps import SweepDetail
 from millpond_serve.api.native import summarized
 from millpond_serve.console.chart import MAX_RUNS
 from millpond_serve.console.reading import Run, read_result, read_run
@@ -45,6 +47,12 @@ def compare_jobs(call: Calling, by: str = "") -> Response:
     if not 1 <= len(names) <= MAX_RUNS:
         message = f"Compare 1 to {MAX_RUNS} jobs. Go back to the list, and tick them there."
         raise RequestError("invalid_request", message, "job")
+    return ranking_page(call, list(names), by)
+
+
+def ranking_page(
+    call: Call, names: list[str], by: str, sweep: SweepDetail | None = None
+) -> Response:
     metric = next((one for one in RANKED_BY if one == by), None)
     if by and not metric:
         message = f"Jobs cannot be ranked by {by!r:.80}. Choose from: {', '.join(RANKED_BY)}."
@@ -64,7 +72,9 @@ def compare_jobs(call: Calling, by: str = "") -> Response:
     return render(
         call.request,
         "compare.html",
-        names=list(names),
+        names=names,
+        sweep=sweep,
+        max_runs=MAX_RUNS,
         asked=metric,
         by=comparison.by if comparison else metric or ("loss" if has_loss else "reward"),
         runs=[by_id[one.name] for one in standings],  # the best first
@@ -77,6 +87,7 @@ def compare_jobs(call: Calling, by: str = "") -> Response:
         has_accuracy=any(run.has_accuracy for run in runs),
         has_reward=any(run.is_graded for run in runs),
         is_one_method=len({run.plan.method for run in runs}) == 1,
+        how_to_be_fair=how_to_get_same_rows(sweep.jobs[0].point) if sweep else None,
         is_fair=len({run.plan.held_out.rows_sha256 for run in runs}) == 1,
     )
 
