@@ -19,10 +19,13 @@ from millpond.keywords import expanded, in_python_words, read_options
 from millpond.options import Data, Options
 from millpond.subjects import subjects_of, take_request
 from millpond.sweeps import SWEEPS, Sweep, SweepClient, Values, grid_of, sweep_named
+from millpond.tracking.job_feed import JobFeed
+from millpond.tracking.trackers import Trackers
 from millpond.transfers import upload_file
 from millpond_platform.common.data_files import files_to_upload
 from millpond_platform.common.display import printable
 from millpond_platform.common.errors import (
+    InputError,
     MillpondError,
     NotFoundError,
 )
@@ -241,6 +244,22 @@ class Client(SweepClient):
 
     def _reword(self, message: str) -> str:
         return in_python_words(message)
+
+    def track(
+        self, *job_ids: JobRef, mlflow: bool = False, wandb: bool = False
+    ) -> dict[str, dict[str, str]]:
+        """Sends the jobs' metrics from this machine to MLflow or W&B, until the jobs have ended.
+
+        Returns where each tracker has each run. If one is still behind at the end, it raises a
+        ServiceError, and another call sends only the rest.
+        """
+        if not (mlflow or wandb):
+            raise InputError("No tracker was named. Give mlflow=True, wandb=True or both.")
+        ids = list(dict.fromkeys(self.job(one).id for one in job_ids))
+        trackers = Trackers(self._on_note, mlflow=mlflow, wandb=wandb)
+        return trackers.send_all(
+            [JobFeed(self, one) for one in ids], lambda: [*map(self.wait, ids)]
+        )
 
     def _quote(self, draft: _Draft, on_estimate: Callable[[Estimate], None] | None) -> Quote:
         quote = self._connection.post(Quote, "/v1/millpond/quotes", json=draft)

@@ -109,31 +109,14 @@ def test_a_bad_grid_is_refused_before_any_upload(pond, command, sums, flags, mes
     assert pond.ann.http.get("/v1/files").json()["data"] == []
 
 
-def test_metrics_go_to_tensorboard_and_once_to_mlflow(pond, command, sums, tmp_path, monkeypatch):
+def test_a_download_has_its_metrics_for_tensorboard(pond, command, sums, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     job = pond.ann.client.submit(sums, model="tiny", max_usd=1, max_steps=2)
     finish(pond, job.id, lambda _: 2, ["yes", "no"])
     for _ in "12":
-        assert command("download", job.id, "--out", "out", "--tensorboard", "--mlflow")[0] == 0
+        assert command("download", job.id, "--out", "out", "--tensorboard")[0] == 0
     assert scalars("out/tensorboard", "train/loss") == [(1, 1), (2, 0.5)]
     assert scalars("out/tensorboard", "held_out/exact") == [(0, 0), (2, 0.5)]
-
-    from mlflow import MlflowClient  # only now that the command has switched its telemetry off
-
-    client = MlflowClient()
-    [run] = client.search_runs([client.get_experiment_by_name("millpond").experiment_id])
-    assert (run.info.run_name, run.info.status, run.data.params["lr"]) == (
-        job.id,
-        "FINISHED",
-        "0.0002",
-    )
-    history = client.get_metric_history(run.info.run_id, "held_out/loss")
-    assert [(one.step, one.value) for one in history] == [(0, 9), (2, 2)]
-
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nothing://")
-    status, said = command("train", sums, "--model", "tiny", "--out", "new", "--mlflow")
-    assert (status, "MLFLOW_TRACKING_URI" in said["error"]["message"]) == (2, True)
 
 
 def test_tensorboard_follows_a_run_over_its_attempts(tmp_path):

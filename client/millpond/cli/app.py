@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from millpond import __version__
-from millpond.cli import chat, check, evaluate, qualify, remote, results, usage
+from millpond.cli import chat, check, evaluate, qualify, remote, results, track, usage
 from millpond.cli.flags import Handler, switch, with_terminal
 from millpond.cli.help import Command, Group
 from millpond.cli.local import doctor, operator, train
@@ -53,7 +53,7 @@ _add(_HERE, _LocalCommand, train.train, train.resume, doctor.doctor)
 _add(_SERVICE, Command, remote.gpus, remote.estimate, remote.submit, remote.jobs, remote.status)
 _add(_SERVICE, Command, remote.logs, remote.stop, remote.cancel, remote.recover, usage.usage)
 app.command("eval", cls=Command, rich_help_panel=_RESULTS)(with_terminal(evaluate.evaluate))
-_add(_RESULTS, Command, results.download, results.compare, chat.chat)
+_add(_RESULTS, Command, results.download, results.compare, track.track, chat.chat)
 _add(_RESULTS, _ExportCommand, export.export)
 _add(_OPERATOR, _LocalCommand, operator.serve, operator.balance)
 app.add_typer(keys, name="keys", rich_help_panel=_OPERATOR)

@@ -72,7 +72,8 @@ _RecipeFile = Annotated[
     Path | None, option("FILE", "Settings in a JSON or YAML file. Flags override them.", "--recipe")
 ]
 _Json = Annotated[bool, switch("--json", "Print one JSON document on standard output.")]
-Mlflow = Annotated[bool, switch("--mlflow", "At the end, send the metrics to MLFLOW_TRACKING_URI.")]
+Mlflow = Annotated[bool, switch("--mlflow", "Send the metrics to MLflow, at MLFLOW_TRACKING_URI.")]
+Wandb = Annotated[bool, switch("--wandb", "Send the metrics to Weights & Biases.")]
 MaxUsd = Annotated[
     float | None, option("USD", "The most that the run may cost.", under=COSTS, min=0)
 ]

@@ -12,6 +12,7 @@ from millpond.cli.flags import (
     Gpu,
     MaxSeconds,
     Mlflow,
+    Wandb,
     option,
     require_amount,
     switch,
@@ -19,10 +20,11 @@ from millpond.cli.flags import (
 )
 from millpond.cli.help import COSTS, HARDWARE
 from millpond.cli.terminal import Terminal
-from millpond.cli.tracker import Tracker
-from millpond.client import Client, Job, parent_settings
+from millpond.cli.track import trackers_of
+from millpond.client import Client, parent_settings
 from millpond.graders import with_graders_read
 from millpond.sweeps import sweep_named
+from millpond.tracking.job_feed import JobFeed
 from millpond_platform.common.data_files import files_to_upload
 from millpond_platform.common.errors import InputError
 from millpond_platform.spec.recovery import MAX_SECONDS
@@ -121,6 +123,7 @@ def submit(
     reuse: Reuse = None,
     wait: Wait = False,
     mlflow: Mlflow = False,
+    wandb: Wandb = False,
 ) -> int:
     """Upload the data, and queue a job or a sweep.
 
@@ -128,13 +131,13 @@ def submit(
     for each combination.
     """
     require_amount("--max-usd", max_usd)
-    if mlflow and not wait:
+    if (mlflow or wandb) and not wait:
         raise InputError(
-            "--mlflow sends the metrics when the job ends. Add --wait, or give --mlflow to "
-            "`millpond download` later."
+            "It is this command that sends the metrics to a tracker. Add --wait, or run "
+            "`millpond track` once the job is queued."
         )
     client = connect(terminal)
-    tracker = Tracker(terminal) if mlflow else None
+    trackers = trackers_of(terminal, mlflow=mlflow, wandb=wandb)
 
     def show_estimate(estimate: Estimate) -> None:
         terminal.note(cost_view.summary(estimate))
@@ -142,19 +145,16 @@ def submit(
     arguments = upload_inputs(client, terminal, flags)
     arguments |= {"max_seconds": max_seconds, "name": name, "gpu": gpu, "objective": objective}
     arguments |= {"max_usd": max_usd, "retention_days": retention_days, "reuse": reuse}
-    queued: list[Job]
     if flags.grid:
         on_quote = partial(sweep_view.note_quote, terminal)
-        queued = sweep = client.sweep(grid=flags.grid, on_quote=on_quote, **arguments)
+        sweep = client.sweep(grid=flags.grid, on_quote=on_quote, **arguments)
+        for job in sweep:
+            trackers.follow(JobFeed(client, job.id))
         follow = partial(job_view.follow, terminal, client) if wait else None
-        status = sweep_view.show_submitted(terminal, client, sweep, follow)
-    else:
-        queued = [client.submit(on_estimate=show_estimate, **arguments)]
-        status = job_view.show_submitted(terminal, client, queued[0], wait=wait)
-    if tracker:
-        for job in queued:
-            tracker.send_job(client, job.id)
-    return status
+        return sweep_view.show_submitted(terminal, client, sweep, follow)
+    job = client.submit(on_estimate=show_estimate, **arguments)
+    trackers.follow(JobFeed(client, job.id))
+    return job_view.show_submitted(terminal, client, job, wait=wait)
 
 
 def recover(

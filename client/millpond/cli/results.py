@@ -5,17 +5,18 @@ from typing import Annotated, Literal
 
 import typer
 
-from millpond.cli.flags import Mlflow, option, switch
+from millpond.cli.flags import Mlflow, Wandb, option, switch
 from millpond.cli.remote import JobId, connect
 from millpond.cli.score_view import show_comparison
 from millpond.cli.scoreboard_view import show_scoreboard
 from millpond.cli.terminal import Terminal
-from millpond.cli.tracker import Tracker
+from millpond.cli.track import trackers_of
 from millpond.client import Client, compared_job
 from millpond.installation import require_whole_product
 from millpond.job_names import job_or_location
 from millpond.parents import is_job
 from millpond.sweeps import sweep_named
+from millpond.tracking.job_feed import JobFeed
 from millpond_platform.results import comparison
 from millpond_platform.results.scoreboard import entries_of, scoreboard
 from millpond_platform.spec.sweep import SWEEP_ID_START
@@ -29,21 +30,21 @@ def download(
         bool, switch("--tensorboard", "Also write the metrics to DIR/tensorboard.")
     ] = False,
     mlflow: Mlflow = False,
+    wandb: Wandb = False,
 ) -> None:
     """Download and verify a job's adapter or model, metrics and result."""
     if tensorboard:
         require_whole_product("--tensorboard", "Or read the same figures in metrics.jsonl.")
     client = connect(terminal)
     job_id = client.resolve(job_id)
-    tracker = Tracker(terminal) if mlflow else None
+    trackers = trackers_of(terminal, mlflow=mlflow, wandb=wandb)
     terminal.status("Downloading")
     paths = client.download(job_id, out)
     if tensorboard:
         from millpond.cli.local.folders import write_tensorboard
 
         paths.append(write_tensorboard(client, job_id, out.expanduser()))
-    if tracker:
-        tracker.send_job(client, job_id)
+    trackers.follow(JobFeed(client, job_id))
     if client.describe(job_id).is_evaluation:
         terminal.note("The job is an evaluation. result.json has each row's scores and replies.")
     elif {"adapter", "model"}.isdisjoint(path.name for path in paths):

@@ -1,16 +1,19 @@
-"""A run's metrics, under the names that TensorBoard and MLflow show."""
+"""A run's metrics, under the names that TensorBoard, MLflow and W&B show."""
 
 import json
 import re
+import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from pydantic.alias_generators import to_snake
 
 from millpond_platform.common.hashes import sha256
+from millpond_platform.results import events
 from millpond_platform.results.result import METHOD_METRICS, REWARD_PART, Result
 
-HELD_OUT_REWARD = "held_out/reward"
+HELD_OUT_LOSS, HELD_OUT_REWARD = "held_out/loss", "held_out/reward"
+HELD_OUT_ACCURACY = "held_out/preference_accuracy"
 _MAX_NAME_LENGTH = 100
 _REFUSED_BY_MLFLOW = re.compile(r"[^\w. -]|^\.|\.$")
 
@@ -42,8 +45,22 @@ def _part_name(key: str) -> str:
 
 
 def held_out_values(loss: float, accuracy: float | None) -> dict[str, float]:
-    own = {} if accuracy is None else {"held_out/preference_accuracy": accuracy}
-    return {"held_out/loss": loss} | own
+    own = {} if accuracy is None else {HELD_OUT_ACCURACY: accuracy}
+    return {HELD_OUT_LOSS: loss} | own
+
+
+def point_of(event: events.Event) -> Point | None:
+    """Returns the metrics that an event reports, if it reports any."""
+    match event:
+        case events.Stepped():
+            values = step_values(event.model_dump() | event.metrics)
+            return Point(event.step, event.ended_at or time.time(), values)
+        case events.Evaluated() | events.Sampled() if event.reward is not None:
+            return Point(event.step, time.time(), {HELD_OUT_REWARD: event.reward})
+        case events.Evaluated():
+            accuracy = event.accuracy.value if event.accuracy else None
+            return Point(event.step, time.time(), held_out_values(event.loss, accuracy))
+    return None
 
 
 def points_of(metrics: bytes, result: Result, ended_at: float) -> list[Point]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Self
 
 from millpond_platform.results import events
-from millpond_platform.results.tracking import HELD_OUT_REWARD, Point, held_out_values, step_values
+from millpond_platform.results.tracking import HELD_OUT_REWARD, Point, point_of
 from millpond_platform.system.storage import Storage
 
 FOLDER = "tensorboard"
@@ -49,19 +49,11 @@ class TensorBoardWriter:
         self._flush()
 
     def add(self, event: events.Event) -> None:
-        match event:
-            case events.Stepped():
-                values = step_values(event.model_dump() | event.metrics)
-                self._waiting.append(Point(event.step, event.ended_at or time.time(), values))
-            case events.Evaluated() | events.Sampled() if event.reward is not None:
-                if event.step not in self._rewarded_steps:  # a method that samples sends both
-                    self._rewarded_steps.add(event.step)
-                    values = {HELD_OUT_REWARD: event.reward}
-                    self._waiting.append(Point(event.step, time.time(), values))
-            case events.Evaluated():
-                accuracy = event.accuracy.value if event.accuracy else None
-                values = held_out_values(event.loss, accuracy)
-                self._waiting.append(Point(event.step, time.time(), values))
+        if (point := point_of(event)) and HELD_OUT_REWARD not in point.values:
+            self._waiting.append(point)
+        elif point and point.step not in self._rewarded_steps:  # a method that samples sends two
+            self._rewarded_steps.add(point.step)
+            self._waiting.append(point)
         is_due = time.monotonic() - self._written_at > _SECONDS_BETWEEN_FILES
         # No later attempt would make the steps before a checkpoint again.
         if is_due or isinstance(event, events.Checkpointed):

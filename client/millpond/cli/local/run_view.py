@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 
 from millpond.cli import qualification_view
 from millpond.cli.flags import require_amount
-from millpond.cli.local.folders import compared_folder
+from millpond.cli.local.folder_feed import FolderFeed
 from millpond.cli.qualification_view import FullRun, Span
 from millpond.cli.score_view import show_samples, show_scores
 from millpond.cli.scoreboard_view import show_scoreboard
 from millpond.cli.terminal import FAILED, INTERRUPTED, Terminal
-from millpond.cli.tracker import Tracker
+from millpond.cli.track import trackers_of
 from millpond_platform.common.errors import CapError, RunInterruptedError
 from millpond_platform.common.text import counted
 from millpond_platform.common.units import assumed_price, cost, dollars, duration, microdollars, usd
@@ -73,7 +73,7 @@ class LocalCaps:
         self.is_capped = max_usd is not None or max_seconds is not None
         self._qualified: tuple[Sizing, Work] | None = None
         self._foreseen: tuple[Work, Forecast] | None = None
-        self._deadline = math.inf
+        self._deadline = self._ends_at = math.inf
         self._timer = terminal.enter_context(ExitStack())
         rate = microdollars(settings.hourly_usd or 0)  # the default price needs the hardware
         caps = JobCaps(self._spend_cap, self._seconds, rate)
@@ -85,6 +85,7 @@ class LocalCaps:
         self._timer.close()
         error = CapError(**caps.failure().model_dump())
         deadline = self._terminal.began_at + caps.seconds - _SECONDS_TO_EXIT
+        self._ends_at = deadline
         self._timer.callback(exit_at(deadline, lambda: self._terminal.fail(error)).cancel)
 
     def estimate_and_cap(self, sizing: "Sizing", *, is_resumed: bool) -> Cap | None:
@@ -144,6 +145,10 @@ class LocalCaps:
         needed = progress.seconds_left(*self._foreseen, last_step) if self._foreseen else None
         return needed and min(needed, max(self._deadline - time.time(), 0))
 
+    def seconds_to_spare(self) -> float:
+        """Returns how long the command may still wait, and yet end before its timer does."""
+        return self._ends_at - _SECONDS_TO_EXIT - time.time()
+
     def full_run(self, found: Qualification) -> FullRun | None:
         """Prices the run that this command has qualified, at the length and pace that it saw."""
         if not self._qualified:
@@ -181,11 +186,19 @@ class RunView:
     """Shows a run's events as they come, and then its result."""
 
     def __init__(
-        self, terminal: Terminal, folder: RunFolder, caps: LocalCaps, *, mlflow: bool
+        self,
+        terminal: Terminal,
+        folder: RunFolder,
+        caps: LocalCaps,
+        *,
+        mlflow: bool = False,
+        wandb: bool = False,
     ) -> None:
         self._terminal, self._folder, self._caps = terminal, folder, caps
         self.is_capped, self.estimate_and_cap = caps.is_capped, caps.estimate_and_cap
-        self._tracker = Tracker(terminal) if mlflow else None
+        spare = caps.seconds_to_spare
+        self._trackers = trackers_of(terminal, mlflow=mlflow, wandb=wandb, seconds_to_spare=spare)
+        self._feed = FolderFeed(folder) if mlflow or wandb else None
         self._recent: deque[events.Stepped] = deque(maxlen=_STEPS_AVERAGED)
         self._progress, self._steps = Progress(), 0
         self._samples = False
@@ -193,6 +206,7 @@ class RunView:
 
     def begin(self, run: Run, hardware: Hardware) -> None:
         plan, execution = run.plan, run.execution
+        self._track()
         self._steps, self._samples = plan.schedule.steps, plan.samples
         if plan.has_reference:
             self._first_work = "Scoring the reference"
@@ -218,6 +232,8 @@ class RunView:
 
     def event(self, event: events.Event) -> None:
         self._progress = self._progress.after(event)
+        if self._feed:
+            self._feed.add(event)
         match event:
             case events.Placed():
                 self._terminal.status("Loading the model")
@@ -248,8 +264,7 @@ class RunView:
 
     def finish(self, result: Result) -> int:
         """Shows the result, and returns the command's exit status."""
-        if self._tracker and (run := compared_folder(str(self._folder))).result:
-            self._tracker.send(run, self._folder.metrics(), "millpond resume DIR --mlflow")
+        self._track()  # a run that had already finished never begins
         if result.qualification and not result.error:
             return self._finish_qualification(result, result.qualification)
         if self._terminal.as_json:
@@ -266,6 +281,10 @@ class RunView:
             return 0
         self._terminal.print_error(result.error.message)
         return INTERRUPTED if result.error.code == RunInterruptedError.code else FAILED
+
+    def _track(self) -> None:
+        if self._feed:
+            self._trackers.follow(self._feed)
 
     def _finish_qualification(self, result: Result, found: Qualification) -> int:
         full_run = self._caps.full_run(found)

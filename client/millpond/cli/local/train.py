@@ -13,6 +13,7 @@ from millpond.cli.flags import (
     MaxSeconds,
     MaxUsd,
     Mlflow,
+    Wandb,
     option,
     with_data_flags,
 )
@@ -46,12 +47,15 @@ def train(
     max_seconds: MaxSeconds = None,
     hourly_usd: HourlyUsd = None,
     mlflow: Mlflow = False,
+    wandb: Wandb = False,
 ) -> int:
     """Train an adapter or a whole model on this machine, without a service.
 
     It starts its own Ray cluster. Under `ray job submit`, it uses that cluster instead.
     """
-    return _run(terminal, flags, out, gpu, max_usd, max_seconds, hourly_usd, mlflow=mlflow)
+    return _run(
+        terminal, flags, out, gpu, max_usd, max_seconds, hourly_usd, mlflow=mlflow, wandb=wandb
+    )
 
 
 def qualify_here(
@@ -89,6 +93,7 @@ def _run(
     hourly_usd: float | None,
     *,
     mlflow: bool = False,
+    wandb: bool = False,
 ) -> int:
     from millpond.cli.local.folders import recipe_and_parent
     from millpond.cli.local.run_view import LocalCaps, RunView
@@ -99,7 +104,7 @@ def _run(
     settings = Settings.read(hourly_usd=hourly_usd)
     caps, folder = LocalCaps(terminal, settings, max_usd, max_seconds), RunFolder(out)
     folder.check_is_free()
-    view = RunView(terminal, folder, caps, mlflow=mlflow)
+    view = RunView(terminal, folder, caps, mlflow=mlflow, wandb=wandb)
     terminal.status("Reading the model's tokenizer")
 
     from millpond_train.cluster import launch
@@ -130,6 +135,7 @@ def resume(
         option("last|best", "The checkpoint to publish. A finished run is published again."),
     ] = None,
     mlflow: Mlflow = False,
+    wandb: Wandb = False,
 ) -> int:
     """Resume a run from its last complete checkpoint."""
     from millpond.cli.local.run_view import LocalCaps, RunView
@@ -139,5 +145,5 @@ def resume(
 
     run_folder, settings = RunFolder(folder), Settings.read(hourly_usd=hourly_usd)
     caps = LocalCaps(terminal, settings, max_usd, max_seconds)
-    view = RunView(terminal, run_folder, caps, mlflow=mlflow)
+    view = RunView(terminal, run_folder, caps, mlflow=mlflow, wandb=wandb)
     return view.finish(launch.resume(run_folder, workers, gpu, settings, terminal, view, publish))

@@ -1,0 +1,71 @@
+"""`millpond track`, and the trackers of the other commands."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from millpond.cli.flags import Mlflow, Wandb
+from millpond.cli.terminal import Terminal
+from millpond.client import Client
+from millpond.installation import require_whole_product
+from millpond.job_names import job_or_location
+from millpond.parents import is_job
+from millpond.tracking.job_feed import JobFeed
+from millpond.tracking.trackers import SECONDS_TO_CLOSE, Feed, Trackers
+from millpond_platform.common.errors import InputError
+
+
+def trackers_of(
+    terminal: Terminal,
+    *,
+    mlflow: bool,
+    wandb: bool,
+    seconds_to_spare: Callable[[], float] = lambda: SECONDS_TO_CLOSE,
+) -> Trackers:
+    """Starts the trackers that were asked for. They close once the command has shown its result."""
+    trackers = Trackers(terminal.note, mlflow=mlflow, wandb=wandb)
+
+    @terminal.callback
+    def close() -> None:
+        with suppress(KeyboardInterrupt):  # which only cuts the wait short
+            trackers.close_quietly(min(seconds_to_spare(), SECONDS_TO_CLOSE))
+
+    return trackers
+
+
+def track(
+    terminal: Terminal,
+    names: Annotated[
+        list[str],
+        typer.Argument(metavar="JOB_OR_DIR...", help="Jobs' names or ids, or run folders."),
+    ],
+    mlflow: Mlflow = False,
+    wandb: Wandb = False,
+) -> None:
+    """Send runs' metrics to MLflow or W&B, following jobs until they end.
+
+    A tracker gets only what it lacks, so you can stop this command and run it again.
+    """
+    if not (mlflow or wandb):
+        raise InputError("No tracker was named. Give --mlflow, --wandb or both.")
+    targets = list(dict.fromkeys(map(job_or_location, names)))
+    feeds: list[Feed] = [_folder_feed(name) for name in targets if not is_job(name)]
+    if job_ids := list(filter(is_job, targets)):
+        client = terminal.enter_context(Client())
+        feeds += [JobFeed(client, client.job(job_id).id) for job_id in job_ids]
+    trackers = Trackers(terminal.note, mlflow=mlflow, wandb=wandb)
+    terminal.status("Sending metrics")
+    places = trackers.send_all(feeds, lambda: [client.wait(job_id) for job_id in job_ids])
+    if terminal.as_json:
+        terminal.print_json(places)
+
+
+def _folder_feed(location: str) -> Feed:
+    require_whole_product(f"Tracking the folder {location}", "Or give a job's name or id.")
+    from millpond.cli.local.folder_feed import FolderFeed
+    from millpond_platform.runs.folder import RunFolder
+
+    (folder := RunFolder(location)).run()  # which refuses a folder that holds no run
+    return FolderFeed(folder)
