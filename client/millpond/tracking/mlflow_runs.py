@@ -20,8 +20,7 @@ class MlflowRuns:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
         os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"  # its own could create a run twice
         try:
-            from mlflow import MlflowClient
-            from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
+            from mlflow import MlflowClient, MlflowException
         except ImportError:
             raise InputError("MLflow is not installed. Run: pip install mlflow-skinny") from None
         self._connect = MlflowClient
@@ -29,13 +28,12 @@ class MlflowRuns:
         self._held: dict[str, set[tuple[str, int]]] = {}  # each run's metrics and their steps
         try:
             self._connect()
-        except UnsupportedModelRegistryStoreURIException:
-            raise InputError(
-                "MLFLOW_TRACKING_URI is not an address that MLflow takes. Give one such as "
-                "http://localhost:5000."
-            ) from None
-        except Exception:  # a database that is down, which is reported once there is a run
-            return
+        except Exception as error:  # a database that is down is reported once there is a run
+            if isinstance(error, MlflowException) and error.error_code == "INVALID_PARAMETER_VALUE":
+                raise InputError(
+                    "MLFLOW_TRACKING_URI is not an address that MLflow takes. Give one such as "
+                    "http://localhost:5000."
+                ) from None
 
     def open(self, run: TrackedRun) -> str:
         from mlflow.entities import Param
