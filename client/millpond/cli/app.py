@@ -10,7 +10,7 @@ from millpond import __version__
 from millpond.cli import chat, check, evaluate, qualify, remote, results, track, usage
 from millpond.cli.flags import Handler, switch, with_terminal
 from millpond.cli.help import Command, Group
-from millpond.cli.local import doctor, operator, train
+from millpond.cli.local import backups, doctor, operator, train
 from millpond.cli.local.export import command as export
 from millpond.cli.terminal import INTERRUPTED, Terminal
 from millpond.installation import require_whole_product
@@ -56,6 +56,7 @@ app.command("eval", cls=Command, rich_help_panel=_RESULTS)(with_terminal(evaluat
 _add(_RESULTS, Command, results.download, results.compare, track.track, chat.chat)
 _add(_RESULTS, _ExportCommand, export.export)
 _add(_OPERATOR, _LocalCommand, operator.serve, operator.balance)
+_add(_OPERATOR, _LocalCommand, backups.backup, backups.restore)
 app.add_typer(keys, name="keys", rich_help_panel=_OPERATOR)
 keys.command("create", cls=_LocalCommand)(with_terminal(operator.create))
 keys.command("list", cls=_LocalCommand)(with_terminal(operator.list_all))

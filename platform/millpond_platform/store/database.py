@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -62,16 +63,28 @@ class Database:
                 ) from error
             raise
 
-    def upgrade(self) -> None:
+    def upgrade(self, to: str = "head") -> None:
         """Runs any pending migrations. Several processes may call this at once."""
+        if self.revision() == known_revisions()[0]:  # so that starting needs no lock
+            return
+        with self._explaining_faults(), self.writing() as session:
+            if self.engine.name == "postgresql":
+                session.execute(text("SET LOCAL statement_timeout = 0"))
+                session.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
+            command.upgrade(_alembic_config(session.connection()), to)
+
+    def revision(self) -> str | None:
+        """Returns the last migration that has run, and refuses one that this release lacks."""
+        with self._explaining_faults(), self._reader.connect() as connection:
+            found = MigrationContext.configure(connection).get_current_revision()
+            if found and found not in known_revisions():
+                raise CommandError(f"its revision is {found}")
+            return found
+
+    @contextmanager
+    def _explaining_faults(self) -> Iterator[None]:
         try:
-            if self._is_up_to_date():  # so that starting needs no lock
-                return
-            with self.writing() as session:
-                if self.engine.name == "postgresql":
-                    session.execute(text("SET LOCAL statement_timeout = 0"))
-                    session.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
-                command.upgrade(_alembic_config(session.connection()), "head")
+            yield
         except CommandError as error:
             raise ServiceError(
                 f"The database {self.engine.url} is from a newer Millpond ({error}). Upgrade this."
@@ -83,13 +96,15 @@ class Database:
                 "MILLPOND_DATABASE_URL."
             ) from None
 
-    def _is_up_to_date(self) -> bool:
-        with self._reader.connect() as connection:
-            newest = ScriptDirectory.from_config(_alembic_config(connection)).get_current_head()
-            return MigrationContext.configure(connection).get_current_revision() == newest
+
+@cache
+def known_revisions() -> list[str]:
+    """Returns the ids of this release's migrations, the newest first."""
+    scripts = ScriptDirectory.from_config(_alembic_config(None))
+    return [one.revision for one in scripts.walk_revisions()]
 
 
-def _alembic_config(connection: Connection) -> Config:
+def _alembic_config(connection: Connection | None) -> Config:
     config = Config(attributes={"connection": connection})
     folder = str(Path(__file__).with_name("migrations"))
     config.set_main_option("script_location", folder.replace("%", "%%"))

@@ -3,10 +3,13 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
+from filelock import FileLock, Timeout
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
+from millpond_platform.common.errors import InputError
 from millpond_platform.store.database import Database
 from millpond_platform.store.tables import Json, LeaseRow
 
@@ -65,3 +68,14 @@ class Lease:
 
 def read_lease(session: Session, *, lock: bool = False) -> LeaseRow | None:
     return session.get(LeaseRow, _NAME, with_for_update=lock or None)
+
+
+@contextmanager
+def only_service(home: Path) -> Iterator[None]:
+    """Keeps any other service, or a restore, out of the home folder."""
+    try:
+        with FileLock(home / "serve.lock", blocking=False):
+            yield
+    except Timeout:
+        message = f"Another service is using {home}. Stop it, or set another MILLPOND_HOME."
+        raise InputError(message) from None

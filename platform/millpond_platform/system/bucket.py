@@ -150,6 +150,11 @@ class Bucket:
         entries = ask(path, partial(self._files.get_file_info, selector), self._probe)
         return list({one.path.removeprefix(f"{path}/").partition("/")[0] for one in entries})
 
+    def files_in(self, path: str) -> dict[str, tuple[int, int]]:
+        selector = fs.FileSelector(path, allow_not_found=True, recursive=True)
+        entries = ask(path, partial(self._files.get_file_info, selector), self._probe)
+        return {one.path: (one.size, one.mtime_ns) for one in entries if one.is_file}
+
     def read(self, path: str) -> bytes:
         def whole() -> bytes:
             with self._reading(path) as file:

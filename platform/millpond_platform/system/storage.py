@@ -23,6 +23,8 @@ _PAUSE_OVER_ACCESS, _MAX_PAUSE = 25, 4
 _COPIED_BYTES = 1 << 20
 UNFINISHED = re.compile(r"\..+\.[0-9a-f]{32}")  # the name of a file whose writer was killed
 
+Stamp = tuple[int, int]  # a file's size, and the time of its last change in nanoseconds
+
 
 class Disk:
     _files = fs.LocalFileSystem()
@@ -35,6 +37,17 @@ class Disk:
             return [entry.name for entry in Path(path).iterdir()]
         except FileNotFoundError:
             return []
+
+    def files_in(self, path: str) -> dict[str, Stamp]:
+        found: dict[str, Stamp] = {}
+        with suppress(FileNotFoundError), os.scandir(path) as entries:
+            for entry in entries:
+                if entry.is_dir():
+                    found |= self.files_in(entry.path)
+                    continue
+                with suppress(FileNotFoundError):  # pyarrow's listing would fail
+                    found[entry.path] = entry.stat().st_size, entry.stat().st_mtime_ns
+        return found
 
     def read(self, path: str) -> bytes:
         with self.open(path) as file:
@@ -126,6 +139,11 @@ class Storage:
 
     def names_in(self, folder: str) -> list[str]:
         return sorted(self._files.names_in(self._path(folder)))
+
+    def files_in(self, folder: str) -> dict[str, Stamp]:
+        """Returns the files at any depth in a folder, by the names that `read` takes."""
+        found = self._files.files_in(self._path(folder))
+        return {posixpath.relpath(path, self.root): found[path] for path in sorted(found)}
 
     def read(self, name: str) -> bytes:
         return self._files.read(self._path(name))

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import httpx
-from filelock import FileLock, Timeout
 from huggingface_hub import get_token
 
 from millpond_platform.common.errors import ClusterError, InputError, ServiceError
@@ -20,6 +19,7 @@ from millpond_platform.pricing.cluster_file import read_cluster_file
 from millpond_platform.scheduler.service import Service
 from millpond_platform.store.database import Database
 from millpond_platform.store.keys import Caller, create_key, list_keys
+from millpond_platform.store.lease import only_service
 from millpond_platform.system.settings import ServiceSettings
 from millpond_serve.launch.head import Head, private_head
 from millpond_train.cluster.watchdog import Signals
@@ -49,7 +49,7 @@ def serve_until_signalled(
     reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = str(httpx.URL(scheme="http", host=reachable, port=port))
     with ExitStack() as stack:
-        stack.enter_context(_only_service(settings.home))
+        stack.enter_context(only_service(settings.home))
         signals = stack.enter_context(Signals())
         observer.note(f"Millpond is starting, and will say when it answers at {url}.")
         observer.status("Starting Ray" if ray_address is None else "Joining Ray")
@@ -218,16 +218,6 @@ def _check_can_start(settings: ServiceSettings, host: str, port: int) -> None:
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0]
         message = f"Cannot listen on {host}, port {port}: {cause}. Change --host or --port."
-        raise InputError(message) from None
-
-
-@contextmanager
-def _only_service(home: Path) -> Iterator[None]:
-    try:
-        with FileLock(home / "serve.lock", blocking=False):
-            yield
-    except Timeout:
-        message = f"Another service is using {home}. Stop it, or set another MILLPOND_HOME."
         raise InputError(message) from None
 
 

@@ -226,3 +226,10 @@ def test_a_command_that_gave_up_on_a_bucket_can_end(gs):
         ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
     assert ended.returncode == 1
     assert ended.stderr.endswith(b"The bucket has not answered for 0.3 seconds\n")
+
+
+def test_files_are_listed_at_any_depth_with_their_sizes(storage):
+    for name in ("a/b/c", "a/d", "ab"):
+        storage.write(name, name.encode())
+    sizes = {name: size for name, (size, _) in storage.files_in("a").items()}
+    assert (sizes, storage.files_in("none")) == ({"a/b/c": 5, "a/d": 3}, {})

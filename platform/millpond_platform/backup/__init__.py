@@ -1,0 +1,1 @@
+"""Backs up a running service, and restores it."""
