@@ -1,4 +1,4 @@
-"""Reads offerings from node labels and a Ray autoscaler file, and finds mistakes in them."""
+"""Reads offerings from node labels, an autoscaler file or a RayCluster, and finds mistakes."""
 
 import re
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from ruamel.yaml.error import YAMLError
 from millpond_platform.common.errors import ClusterError
 from millpond_platform.common.parsing import slip_in
 from millpond_platform.common.units import microdollars
+from millpond_platform.pricing import kuberay
 from millpond_platform.pricing.offerings import (
     GPUS,
     OFFERING_LABEL,
@@ -100,6 +101,10 @@ class ClusterFile:
         return bool(self.document["provider"].get("module") == SIMULATED_PROVIDER)
 
     @property
+    def is_kubernetes(self) -> bool:
+        return bool(self.document["provider"].get("type") == kuberay.PROVIDER)
+
+    @property
     def image_digest(self) -> str | None:
         docker = self.document.get("docker") or {}
         image = str(docker.get("worker_image") or docker.get("image"))
@@ -126,7 +131,8 @@ class ClusterFile:
 def read_cluster_file(path: Path) -> ClusterFile:
     document = _load(path)
     types = _mapping(document, "available_node_types", str(path))
-    is_gcp = _mapping(document, "provider", str(path)).get("type") == "gcp"
+    provider = _mapping(document, "provider", str(path)).get("type")
+    noun = "group" if provider == kuberay.PROVIDER else "node type"
     most = _count(document, "max_workers", _RAY_DEFAULT_MAX_WORKERS, f"{path}: ")
     if (head := document.get("head_node_type")) not in list(types):
         raise ClusterError(f"{path}: head_node_type is {head!r}. Choose from: {list(types)}.")
@@ -135,9 +141,9 @@ def read_cluster_file(path: Path) -> ClusterFile:
         _mapping(document, "docker", str(path))
     found: dict[str, NodeType] = {}
     for name in types:
-        where = f"{path}, node type {name}"
+        where = f"{path}, {noun} {name}"
         entry = _mapping(types, name, f"{path}, available_node_types")
-        if is_gcp and not _GCP_LABEL.fullmatch(str(name)):
+        if provider == "gcp" and not _GCP_LABEL.fullmatch(str(name)):
             raise ClusterError(f"{where}: GCP makes the name a label. Use only a-z, 0-9, - and _.")
         if not (kind := _node_type(name, entry, most, where, is_head=name == head)):
             continue
@@ -193,12 +199,21 @@ def _load(path: Path) -> dict[str, Any]:
             f"{path} is over 1 MiB, which is too large for a cluster file. Check the path."
         )
     try:
-        document = YAML(typ="safe", pure=True).load(content)
+        documents = [one for one in YAML(typ="safe", pure=True).load_all(content) if one]
     except (ValueError, YAMLError, RecursionError) as error:
         cause = slip_in(content.decode("utf-8-sig", "replace"), error) or error
         raise ClusterError(f"{path} is not valid YAML in UTF-8: {cause}") from None
-    if not isinstance(document, dict):
-        raise ClusterError(f"{path} is not a cluster file: it needs available_node_types.")
+    if kuberay.is_manifest(documents):
+        return kuberay.autoscaler_file_of(documents, str(path))
+    if len(documents) != 1 or not isinstance(document := documents[0], dict):
+        raise ClusterError(
+            f"{path} is not a cluster file: it needs available_node_types, or a RayCluster."
+        )
+    if _mapping(document, "provider", str(path)).get("type") == kuberay.PROVIDER:
+        raise ClusterError(
+            f"{path}: KubeRay reads no autoscaler file. Give the manifest of the RayCluster "
+            "itself, as in deploy/kuberay.yaml."
+        )
     return document
 
 

@@ -179,6 +179,11 @@ def _check_cluster_file(path: Path | None, ray_address: str | None) -> None:
         from millpond_train.cluster.autoscaler_internals import validate_as_ray_does
 
         validate_as_ray_does(file, path)
+    elif file.is_kubernetes:
+        raise ClusterError(
+            f"{path} is a RayCluster, whose Ray is started by KubeRay. Apply it with kubectl, and "
+            "its head pod runs the service. In that pod, give --ray-address auto."
+        )
     elif not file.is_simulated:
         raise ClusterError(
             f"{path} rents machines, so its Ray is started by `ray up {path}`. On the head of that "

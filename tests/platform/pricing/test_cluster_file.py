@@ -13,6 +13,7 @@ from support.scripted import node
 
 ROOT = Path(__file__).parents[3]
 GCP, SIMULATED = ROOT / "cluster.yaml", ROOT / "examples/simulated-cluster.yaml"
+AWS = ROOT / "deploy/aws.yaml"
 RAYS_VALIDATION = """
 import json, pathlib, sys
 from millpond_platform.pricing.cluster_file import ClusterError, read_cluster_file
@@ -51,22 +52,32 @@ def test_the_gcp_file_offers_three_gpus_in_two_sizes():
     ]
 
 
+def test_the_aws_file_offers_four_gpus():
+    assert [(o.id, o.gpu_type, o.provider, o.region) for o in offerings(AWS)] == [
+        ("l4-1", "NVIDIA L4", "aws", "us-east-1"),
+        ("a10g-1", "NVIDIA A10G", "aws", "us-east-1"),
+        ("l40s-1", "NVIDIA L40S", "aws", "us-east-1"),
+        ("l40s-spot-1", "NVIDIA L40S", "aws-spot", "us-east-1"),
+        ("h100-1", "NVIDIA H100 80GB HBM3", "aws", "us-east-1"),
+    ]
+
+
 @pytest.mark.parametrize(("label", "rate"), [("", 1_600_000), ('millpond.io/hourly-usd: "0"', 0)])
 def test_a_node_type_with_no_price_takes_the_going_rate_and_only_0_is_free(label, rate, tmp_path):
     pair = offerings(edited(tmp_path, 'millpond.io/hourly-usd: "2.00"', label))[1]
     assert (pair.gpu_count, pair.hourly_rate, pair.is_at_going_rate) == (2, rate, not label)
 
 
-def test_ray_accepts_both_files_and_adds_none_of_its_own_commands(tmp_path):
+def test_ray_accepts_each_file_and_adds_none_of_its_own_commands(tmp_path):
     wrong = edited(tmp_path, "    max_workers: 4\n    node_config", "    most: 4\n    node_config")
     # In a process of its own: Ray reads its settings once, when it is imported.
-    command = [sys.executable, "-c", RAYS_VALIDATION, GCP, SIMULATED, wrong]
-    gcp, simulated, refusal = json.loads(subprocess.check_output(command).splitlines()[-1])
+    command = [sys.executable, "-c", RAYS_VALIDATION, GCP, AWS, SIMULATED, wrong]
+    gcp, aws, simulated, refusal = json.loads(subprocess.check_output(command).splitlines()[-1])
 
     assert simulated["cluster_name"] == "simulated"
     assert "node type l4-1: " in refusal
     assert "'most' was unexpected" in refusal
-    assert not any(text in json.dumps(gcp) for text in ("0.0.0.0", "ray-wheels"))
+    assert not any(text in json.dumps([gcp, aws]) for text in ("0.0.0.0", "ray-wheels"))
     types = gcp["available_node_types"]
     assert types.pop("head")["node_config"]["disks"][1]["autoDelete"] is False
     for name, entry in types.items():
@@ -74,6 +85,14 @@ def test_ray_accepts_both_files_and_adds_none_of_its_own_commands(tmp_path):
         assert (entry["min_workers"], scheduling["onHostMaintenance"]) == (0, "TERMINATE")
         assert "devstorage" in machine["serviceAccounts"][0]["scopes"][0]
         assert (scheduling.get("provisioningModel") == "SPOT") == ("spot" in name)
+    assert aws["provider"]["cache_stopped_nodes"] is False
+    for name, entry in aws["available_node_types"].items():
+        machine, role = entry["node_config"], "head" if name == "head" else "worker"
+        assert machine["IamInstanceProfile"] == {"Name": f"millpond-{role}"}
+        assert ("InstanceMarketOptions" in machine) == ("spot" in name)
+        assert ("poweroff" in machine.get("UserData", "")) == (role == "worker")
+    for key in ("setup_commands", "head_start_ray_commands", "worker_start_ray_commands"):
+        assert aws[key] == gcp[key]  # so that a fix to one reaches the other
     for key in ("head_setup_commands", "head_start_ray_commands", "worker_start_ray_commands"):
         subprocess.run(["bash", "-n"], input="\n".join(gcp[key]), text=True, check=True)
 

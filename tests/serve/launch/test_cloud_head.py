@@ -1,4 +1,4 @@
-"""What cluster.yaml leaves on the head for its next boot. No cloud, systemd or Ray is started."""
+"""What each cloud's file leaves on the head for its next boot. No cloud, systemd or Ray runs."""
 
 import os
 import re
@@ -10,7 +10,11 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-FILE = YAML(typ="safe").load(Path(__file__).parents[3] / "cluster.yaml")
+ROOT = Path(__file__).parents[3]
+DISKS = {
+    "cluster.yaml": "/dev/disk/by-id/google-millpond-state",
+    "deploy/aws.yaml": "/dev/disk/by-id/the-attached-volume",
+}
 FROM_RAY_UP = {
     "RAY_enable_autoscaler_v2": "1",
     "RAY_AUTH_MODE": "token",
@@ -18,7 +22,11 @@ FROM_RAY_UP = {
     "RAY_NODE_TYPE_NAME": "head",
     "RAY_OVERRIDE_RESOURCES": '{"CPU":0}',
 }
-STAND_IN = '#!/bin/bash\necho "$(basename "$0") $*"\nenv\n'
+STAND_IN = f"""#!/bin/bash
+[[ $1 == */attach_volume.py ]] && exec echo {DISKS["deploy/aws.yaml"]}
+echo "$(basename "$0") $*"
+env
+"""
 
 
 def run(home, *command, **variables):
@@ -26,9 +34,16 @@ def run(home, *command, **variables):
     return subprocess.check_output(command, env=environment, cwd=home, text=True)
 
 
+@pytest.fixture(params=DISKS)
+def name(request):
+    return request.param
+
+
 @pytest.fixture
-def home(tmp_path):
+def home(name, tmp_path):
     """After `ray up`, with the head's /etc in it, and a stand-in for each program of the head's."""
+    file = YAML(typ="safe").load(ROOT / name)
+    assert all((ROOT / source).exists() for source in file["file_mounts"].values())
     for folder in ("venv/bin", "etc/systemd/system"):
         (tmp_path / folder).mkdir(parents=True)
     programs = ["ray", "python", "millpond", "systemctl"]
@@ -37,16 +52,16 @@ def home(tmp_path):
         (tmp_path / "venv/bin" / name).write_text(text)
         (tmp_path / "venv/bin" / name).chmod(0o700)
     (tmp_path / "etc/fstab").touch()
-    setup = FILE["setup_commands"] + FILE["head_setup_commands"]
+    setup = file["setup_commands"] + file["head_setup_commands"]
     commands = [one for one in setup if re.search(r"millpond\.env|fstab|ray-tmp", one)]
-    for command in 2 * (commands + FILE["head_start_ray_commands"]):  # it may be run again
+    for command in 2 * (commands + file["head_start_ray_commands"]):  # it may be run again
         wrapped = f"({command.replace(' /etc/', f' {tmp_path}/etc/')})"  # as Ray wraps it
         said = run(tmp_path, "bash", "-c", wrapped, **FROM_RAY_UP)
     assert "systemctl enable --now millpond-ray millpond\n" in said
     return tmp_path
 
 
-def test_a_boot_brings_back_the_disk_ray_and_the_service(home):
+def test_a_boot_brings_back_the_disk_ray_and_the_service(name, home):
     def started(unit):
         text = (home / "etc/systemd/system" / unit).read_text()
         for line in ("WantedBy=multi-user.target", "RequiresMountsFor=/var/lib/millpond"):
@@ -57,7 +72,7 @@ def test_a_boot_brings_back_the_disk_ray_and_the_service(home):
         return command, dict(line.split("=", 1) for line in variables)
 
     [mount] = (home / "etc/fstab").read_text().splitlines()
-    assert mount.split()[:2] == ["/dev/disk/by-id/google-millpond-state", "/var/lib/millpond"]
+    assert mount.split()[:2] == [DISKS[name], "/var/lib/millpond"]
     command, variables = started("millpond-ray.service")
     assert command.startswith("python -P -m millpond_train.node_internals start --head --block ")
     assert (FROM_RAY_UP | {"RAY_USAGE_STATS_ENABLED": "0"}).items() <= variables.items()
@@ -65,6 +80,7 @@ def test_a_boot_brings_back_the_disk_ray_and_the_service(home):
     command, variables = started("millpond.service")
     assert command == "millpond serve --ray-address auto"
     assert variables["MILLPOND_HOME"] == "/var/lib/millpond"
+    assert variables["MILLPOND_STORAGE"].startswith("s3://" if "aws" in name else "gs://")
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")

@@ -36,6 +36,8 @@ def local_head_environment() -> dict[str, str]:
 
 
 def validate_as_ray_does(file: ClusterFile, path: Path) -> None:
+    if file.is_kubernetes:  # Kubernetes validated it, and Ray's autoscaler reads it from there
+        return
     try:
         validate_config(prepare_config(copy.deepcopy(file.document)))
     except ValidationError as error:
@@ -45,5 +47,5 @@ def validate_as_ray_does(file: ClusterFile, path: Path) -> None:
             where, steps = f"{path}, node type {steps[1]}", steps[2:]
         field = f"{'.'.join(steps)}: " if steps else ""
         raise ClusterError(f"{where}: {field}{error.message:.300}. Ray refuses that.") from None
-    except (ValueError, LookupError, TypeError, AssertionError, NotImplementedError) as error:
+    except Exception as error:  # each provider fails in a way of its own
         raise ClusterError(f"{path}: Ray refuses it ({error!r}). Correct that.") from None

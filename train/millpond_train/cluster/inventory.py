@@ -35,6 +35,7 @@ from millpond_platform.runs.folder import NODE_LABEL
 from millpond_platform.spec.execution import Hardware
 from millpond_platform.system.settings import Settings
 from millpond_train.cluster.gpu_driver import UnusableGpuError, gpu_fault
+from millpond_train.cluster.stock import Stock
 
 _SECONDS_TO_PROBE = 300
 _SECONDS_TO_ANSWER = 5
@@ -48,11 +49,10 @@ class InventoryReader:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._file = read_cluster_file(settings.cluster) if settings.cluster else None
+        self._stock = Stock(self._file, settings.stock_out_seconds) if self._file else None
         self._hardware: dict[str, Hardware] = {}
         self._asked: dict[str, Any] = {}
         self._nodes: dict[str, Node] = {}
-        self._launching_since: dict[str, float] = {}
-        self._failed_at: dict[str, float] = {}
         self._fixed: dict[str, tuple[Offering, ...]] = {}
         self._logged: set[str] = set()
         self._gpu_faults: dict[str, UnusableGpuError] = {}
@@ -81,8 +81,8 @@ class InventoryReader:
 
     def _offered(self, known: Sequence[_RayNode], alive: Sequence[_RayNode]) -> Inventory:
         labelled = [node for node in alive if _pool(node) and _gpus(node)]
-        if self._file:
-            return self._autoscaled(self._file, labelled)
+        if self._file and self._stock:
+            return self._autoscaled(self._file, self._stock, labelled)
         if self._fixed or any(map(_pool, known)):  # never the head, even with all GPUs down
             return self._of_fixed_machines(labelled)
         usable = [node for node in alive if _gpus(node)] or alive[:1]
@@ -91,38 +91,23 @@ class InventoryReader:
         hardware = self._probed(nodes[0].id, nodes[0].id)
         return local_inventory(hardware, nodes, self._settings.hourly_usd)
 
-    def _autoscaled(self, file: ClusterFile, alive: Sequence[_RayNode]) -> Inventory:
+    def _autoscaled(self, file: ClusterFile, stock: Stock, alive: Sequence[_RayNode]) -> Inventory:
         here = ray.get_runtime_context()
         machine = self._probed(here.get_node_id(), UNLABELLED) if file.is_simulated else None
-        pools = {kind.name: kind.labels.offering for kind in file.node_types}
-        nodes = self._described([node for node in alive if _pool(node) in pools.values()])
-        status, now = get_cluster_status(here.gcs_address), time.time()
-        for launch in status.failed_launches:
-            pool, at = pools.get(launch.ray_node_type_name), launch.failed_ts_s or 0
-            if pool and at > self._failed_at.get(pool, 0):
-                self._failed_at[pool] = at
-                self._launching_since.pop(pool, None)
-        # Only an instance that the cloud has granted shows that the stock is back.
-        granted = {pools.get(node.ray_node_type_name) for node in status.pending_nodes}
-        granted |= {_pool(node) for node in alive if node["NodeID"] not in self._nodes}
-        asked = {pools.get(launch.ray_node_type_name) for launch in status.pending_launches}
-        self._launching_since = {
-            pool: self._launching_since.get(pool, now) for pool in granted | asked if pool
-        }
-
-        def has_failed(pool: str) -> bool:
-            failed_at = self._failed_at.get(pool, 0)
-            is_back = any(node.pool == pool and node.launched_at > failed_at for node in nodes)
-            is_recent = now - failed_at < self._settings.stock_out_seconds
-            return is_recent and not is_back and pool not in granted
-
+        pools = {kind.labels.offering for kind in file.node_types}
+        offered = [node for node in alive if _pool(node) in pools]
+        nodes = self._described(offered)
+        joining = {_pool(node) for node in offered if node["NodeID"] not in self._nodes}
+        failed = stock.out_of_stock(
+            get_cluster_status(here.gcs_address), nodes, joining, time.time()
+        )
         return Inventory(
             offerings=tuple(file.offering(kind, machine) for kind in file.node_types),
             pools={
                 kind.labels.offering: Pool(
                     most_gpus=kind.most_nodes * kind.gpus,
                     is_autoscaled=True,
-                    cannot_grow=not kind.most_nodes or has_failed(kind.labels.offering),
+                    cannot_grow=not kind.most_nodes or kind.labels.offering in failed,
                 )
                 for kind in file.node_types
             },
@@ -205,7 +190,7 @@ class InventoryReader:
             image_digest=(self._file and self._file.image_digest) or digest,
             pool=_pool(node),
             gpus=_gpus(node),
-            launched_at=self._launching_since.get(_pool(node), now),
+            launched_at=self._stock.launched_at(_pool(node), now) if self._stock else now,
             arrived_at=now,
         )
 

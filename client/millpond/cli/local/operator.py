@@ -52,7 +52,7 @@ def serve(
         ),
     ] = None,
     cluster: Annotated[
-        Path | None, option("FILE", "A Ray autoscaler file that lists the hardware to offer.")
+        Path | None, option("FILE", "The hardware to offer: an autoscaler file, or a RayCluster.")
     ] = None,
 ) -> None:
     """Run the service, until SIGINT or SIGTERM."""
