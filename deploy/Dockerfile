@@ -3,7 +3,7 @@
 # torch's wheels bring CUDA, so the machine needs only NVIDIA driver 580 and its container toolkit.
 FROM python:3.11-slim-trixie
 
-# Triton compiles with gcc, users' graders run in bubblewrap, and KubeRay 1.5 probes with wget.
+# Triton compiles with gcc, users' graders run in bubblewrap, and older KubeRays probe with wget.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends bubblewrap gcc libc6-dev wget \

@@ -105,8 +105,7 @@ spec:
               requests: {cpu: 4, memory: 24Gi}
               limits: {memory: 24Gi}
 
-  # A group has no `replicas`, so that applying this file again leaves running pods alone.
-  workerGroupSpecs:
+  workerGroupSpecs:  # the autoscaler sets each group's `replicas`
     - groupName: l4-1
       minReplicas: 0
       maxReplicas: 4

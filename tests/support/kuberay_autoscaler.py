@@ -50,8 +50,9 @@ def claim(labels, gpus):
     rules = [{"label_key": k, "operator": operator, "label_values": [v]} for k, v in labels.items()]
     bundle = {"resources_bundle": {"GPU": gpus}, "label_selectors": [{"label_constraints": rules}]}
     head = {"node_id": b"head", "instance_id": "headgroup-0", "ray_node_type_name": "headgroup"}
+    head |= {"status": autoscaler_pb2.RUNNING, "total_resources": {"node:__internal_head__": 1}}
     return autoscaler_pb2.ClusterResourceState(
-        node_states=[head | {"status": autoscaler_pb2.RUNNING}],
+        node_states=[head],
         pending_gang_resource_requests=[{"requests": [bundle]}],
     )
 
