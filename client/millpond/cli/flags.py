@@ -224,7 +224,7 @@ def _data_parameters(is_check: bool, sweeps: bool) -> Iterator[Parameter]:
         metavar = setting.metavar or "|".join(setting.choices) or _METAVARS.get(kind, "NAME")
         text = setting.help
         if setting.key in SWEEPABLE:
-            kind, metavar = str, metavar + "[,...]" * sweeps
+            kind, metavar = str, metavar + ("[,Y]" if setting.type is float else "[,M]") * sweeps
         elif setting.type is list and not setting.metavar:  # a column's name may hold a comma
             kind, text = list[str], f"{text} Repeat the flag for each."
         if setting.default_text:

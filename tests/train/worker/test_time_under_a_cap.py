@@ -138,7 +138,7 @@ def attempt(monkeypatch, clock):
         lambda _, check_time, *__: clock.spend(SAMPLING, check_time) or (),
     )
 
-    def call(folder, seconds, foreseen=1.0, forecast=None, **changes):
+    def call(folder, seconds, foreseen=1.0, forecast=None, may_rise=False, **changes):
         cap = Cap(
             deadline=clock.now + seconds,
             failure=Failure(code="cap", message=""),
@@ -148,6 +148,7 @@ def attempt(monkeypatch, clock):
             evaluation_seconds=foreseen * EVALUATION,
             step_seconds=2 * foreseen * STEP,
             update_seconds=foreseen * clock.updating,
+            may_rise=may_rise,
         )
         cap = forecast.cap(cap.deadline, cap.failure) if forecast else cap
         number = folder.begin_attempt(folder.run().model_copy(update={"cap": cap, **changes}))
@@ -155,6 +156,7 @@ def attempt(monkeypatch, clock):
         try:
             loop.Attempt(folder, number, recorder, clock.now, lambda metrics: None).train()
         finally:
+            cap = folder.raised_cap(number, "accepted", cap) or cap
             assert clock.now <= cap.deadline - cap.release_seconds
         return folder.history()
 
@@ -197,6 +199,23 @@ def test_a_higher_cap_never_buys_fewer_steps(foreseen, options, attempt, folders
 
 def test_the_steps_have_at_least_nine_tenths_of_a_cap_that_cuts_them_short(attempt, folders):
     assert attempt(next(folders()), 200).published.step >= (0.9 * 200) // STEP - 2
+
+
+@pytest.mark.parametrize("stage", ["offered", "accepted"])
+def test_a_running_attempt_uses_a_raised_cap_once_its_driver_has_accepted_it(
+    stage, attempt, folders, clock
+):
+    folder, spend = next(folders()), clock.spend
+
+    def spend_and_raise(*arguments):
+        spend(*arguments)
+        if clock.now > 50:
+            later = folder.run().cap.model_copy(update={"deadline": 10_000})
+            folder.write_raised_cap(1, stage, later)
+
+    clock.spend = spend_and_raise
+    published = attempt(folder, 100, may_rise=True).published
+    assert (published.step == STEPS, not published.out_of_time) == (stage == "accepted",) * 2
 
 
 def test_what_a_cap_left_unmeasured_is_measured_from_the_checkpoint(attempt, folders):
