@@ -21,9 +21,10 @@ from millpond_train.engine import memory_trial, zero
 from millpond_train.engine.engine import DeepSpeedEngine as Engine
 from millpond_train.sampler.sampler import Sampler
 from millpond_train.worker import entry, stopping
+from millpond_train.worker.replies import HeldOutReplies
 from millpond_train.worker.stopping import NoTimeError, StopPolicy
 
-_has_time_for, _advance = StopPolicy._has_time_for, Sampler.advance
+_has_time_for, _advance, _request = StopPolicy._has_time_for, Sampler.advance, StopPolicy._request
 
 
 @contextmanager
@@ -105,6 +106,14 @@ def publish(run, plan, staged, *arguments, _publish=RunFolder.publish):
     _publish(run, plan, staged, *arguments)
 
 
+def generate(replies, check, note, step, *rows, _generate=HeldOutReplies.generate):
+    """A run named so is interrupted as it begins the held-out replies of its first step."""
+    if "interrupted in replies" in folder and (attempt, step) == (1, 1):
+        StopPolicy._request = lambda _: stopping.StopReason.INTERRUPTED
+    return _generate(replies, check, note, step, *rows)
+
+
+HeldOutReplies.generate = generate
 RunFolder.publish = publish
 Engine.__init__, Engine.checking, StopPolicy.guard = start, checking, guard
 Engine.begin_step = begin_step
@@ -120,7 +129,7 @@ for folder, attempt in json.loads(sys.argv[1]):
     except MillpondError as error:
         print(f"Worker {dist.get_rank()}: {error!r}")  # a peer that hangs would hide it
         outcomes.append([type(error).__name__, str(error)])
-    StopPolicy._has_time_for = _has_time_for
+    StopPolicy._has_time_for, StopPolicy._request = _has_time_for, _request
     dist.barrier()
 if dist.get_rank() == 0:
     Path(sys.argv[2]).write_text(json.dumps(outcomes))

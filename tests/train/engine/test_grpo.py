@@ -9,6 +9,7 @@ import torch
 from peft import get_peft_model_state_dict
 from safetensors.torch import load_file
 
+from millpond_platform.runs.event_log import read_events
 from millpond_platform.runs.folder import RunFolder
 from millpond_platform.runs.rollouts import Rollouts
 from support.rows import assistant, read_jsonl, system, user, write_jsonl
@@ -51,6 +52,7 @@ OTHERS = {
     "failing": {"reward": "1 / (n > 99)"},
     "qualified": TWO | {"qualify_groups": 5},
     "late in step 2": TWO,
+    "interrupted in replies": RUNS["cispo"],
     # Each call gives other rewards, and no checkpoint comes before the kill.
     "fickle, killed": {"reward": "ids[0] * size % 101", "checkpoint_every": 9, "samples": 0},
     "sft": {"method": "sft", "group_size": None, "max_new_tokens": None},
@@ -91,7 +93,7 @@ def runs(tmp_path_factory, tiny_model):
     for log in root.glob("*.log"):  # of the check before the run
         log.unlink()
     train_all([folder for name, folder in made.items() if name != "parent"])
-    train_all([folder for name, folder in made.items() if name.endswith("killed")])
+    train_all([folder for name, folder in made.items() if name.endswith(("killed", "replies"))])
     return made
 
 
@@ -136,6 +138,14 @@ def test_a_killed_run_resumes_to_the_same_bytes_and_rollouts(name, runs):
     for step in range(1, whole.result().steps + 1):
         assert killed.rollouts().of_step(step) == whole.rollouts().of_step(step)
     assert killed.result().held_out_rewards == whole.result().held_out_rewards
+
+
+def test_an_interruption_ends_the_held_out_replies_and_loses_no_step(runs):
+    whole, resumed = runs["cispo"].result(), runs["interrupted in replies"]
+    first = [one for one in read_events(resumed.storage, 1) if getattr(one, "step", 0)]
+    assert [(one.type, one.step) for one in first] == [("step", 1), ("checkpoint", 1)]
+    assert resumed.result().adapter_sha256 == whole.adapter_sha256
+    assert resumed.result().held_out_rewards == whole.held_out_rewards
 
 
 def test_a_step_that_is_made_again_keeps_the_rewards_that_it_had(runs):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from millpond_platform.common.errors import RunInterruptedError
 from millpond_platform.methods.engine import Method, RowScore
 from millpond_platform.results.events import Evaluated, Reply, Sampled
 from millpond_platform.results.scores import Accuracy
@@ -68,8 +69,11 @@ class Evaluator:
             return
         trained = in_memory(self._engine.state())
         self._engine.set_weights(self._base_weights)
-        self._measure_base(before_steps=before_steps, with_replies=with_replies)
+        with suppress(RunInterruptedError):  # until the trained state is back, to be saved
+            self._measure_base(before_steps=before_steps, with_replies=with_replies)
         self._engine.restore(partial(_under, trained), self._history.updates_until(step))
+        if with_replies and not self.is_base_measured():
+            self._stop_policy.require_uninterrupted()
 
     def evaluate(self, step: int, *, before_steps: bool, is_needed: bool = False) -> bool:
         """Records the held-out loss or reward, and returns whether there was time to."""
@@ -126,8 +130,13 @@ class Evaluator:
 
     def _generated(self, step: int, check: Callable[[], None]) -> tuple[Reply, ...]:
         """Returns a step's replies, which for a method that samples its validation has made."""
+
+        def check_all() -> None:
+            self._stop_policy.require_uninterrupted()  # replies may take many minutes
+            check()
+
         if step not in (kept := self._kept_replies):
-            replies = self._replies.generate(check, self._recorder.note, step)
+            replies = self._replies.generate(check_all, self._recorder.note, step)
             best = self._history.best(self.validation_steps)
             # Only the latest step or the best can be published.
             wanted = {max([step, *kept]), best.step if best else None}

@@ -99,7 +99,7 @@ class Attempt:
             folder, number, plan, self._tokens, self._tokenizer, grading, recorder
         )
         self._stepper = Stepper(engine, self._method, plan, self._rows, policy, self._grader)
-        self._row_scorer = RowScorer(engine, run, self._tokenizer, grading, recorder)
+        self._row_scorer = RowScorer(engine, plan, self._tokenizer, replies, recorder)
         self._scorer = None
         if asked := run.settings.scorer:
             self._scorer = Scorer(folder, asked, engine, self._rows, self._tokenizer, recorder)
@@ -174,9 +174,13 @@ class Attempt:
                 self._save(max(self._saved_step, self._grader.last_rewarded_step()))
                 raise
             step += 1
-            if step == first + _STEPS_TO_KNOW_THE_PACE < last and not agreed.stop_reason:
-                self._evaluator.catch_up_on_base(step, before_steps=True)
-            agreed = self._validate(step, agreed)
+            try:
+                if step == first + _STEPS_TO_KNOW_THE_PACE < last and not agreed.stop_reason:
+                    self._evaluator.catch_up_on_base(step, before_steps=True)
+                agreed = self._validate(step, agreed)
+            except RunInterruptedError:  # among the held-out replies, which a resume makes again
+                self._save(step)
+                raise
             if agreed.checkpoint_is_due:
                 self._save(step)
         self._save(step)

@@ -1,7 +1,8 @@
 """Generates greedy replies to the first held-out rows, and scores them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from millpond_platform.chat.reply_formats import open_thought
@@ -26,10 +27,25 @@ class HeldOutReplies:
         self._engine, self._plan, self._settings = engine, run.plan, run.settings
         self._held_out, self._tokenizer, self._grading = held_out, tokenizer, grading
 
-    def generate(self, check: Check, note: Callable[[str], None], step: int) -> tuple[Reply, ...]:
-        """Is a collective, as `check` is, which is called between tokens and may raise."""
+    @cached_property
+    def questions(self) -> dict[int, evaluation.Question]:
+        """Returns the questions to reply to, by their rows."""
+        asked = self._settings.evaluate or self._settings
+        return evaluation.questions_by_row(self._held_out, asked.samples or 0)
+
+    @cached_property
+    def _has_tools(self) -> bool:
+        return any(calls_a_tool(self._text(one.expected)) for one in self.questions.values())
+
+    def generate(
+        self, check: Check, note: Callable[[str], None], step: int, rows: Sequence[int] = ()
+    ) -> tuple[Reply, ...]:
+        """Replies to the questions of `rows`, or else to all.
+
+        It is a collective, as `check` is, which is called between tokens and may raise.
+        """
         plan, tokens = self._plan, self._held_out
-        by_row = evaluation.questions_by_row(tokens, self._settings.samples)
+        by_row = {row: self.questions[row] for row in rows or self.questions}
         questions, text = [*by_row.values()], self._engine.model.base.config.get_text_config()
         context = getattr(text, "max_position_embeddings", None)
         limit = self._settings.reply_limit
@@ -43,7 +59,7 @@ class HeldOutReplies:
             # Where the reply is the measure, it gets all the room that it has in training.
             samples = self._engine.sample(requests, None if plan.samples else is_looping)
         replies, completions = [], []
-        has_tools = any(calls_a_tool(self._text(one.expected)) for one in questions)
+        has_tools = self._has_tools
         for (row, question), sample in zip(by_row.items(), samples, strict=True):
             task = tokens.task_of(row) if tokens.tasks else None
             expected = self._text(question.expected) or (task and task.expected) or ""
