@@ -2,6 +2,7 @@
 
 from millpond.client import Client, Job
 from millpond.options import Options
+from millpond.sources.arguments import Source
 from millpond.sweeps import Sweep
 from millpond_platform.common.errors import (
     ConflictError,
@@ -22,5 +23,6 @@ __all__ = [
     "NotFoundError",
     "Options",
     "ServiceError",
+    "Source",
     "Sweep",
 ]

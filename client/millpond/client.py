@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from os import PathLike
-from pathlib import Path
 from typing import Any, Unpack
 
 from pydantic.alias_generators import to_camel
@@ -22,7 +21,7 @@ from millpond.sweeps import SWEEPS, Sweep, SweepClient, Values, grid_of, sweep_n
 from millpond.tracking.job_feed import JobFeed
 from millpond.tracking.trackers import Trackers
 from millpond.transfers import upload_file
-from millpond_platform.common.data_files import files_to_upload
+from millpond.uploads import upload_data
 from millpond_platform.common.display import printable
 from millpond_platform.common.errors import (
     InputError,
@@ -161,7 +160,8 @@ class Client(SweepClient):
         request, shared = take_request(settings), settings.pop("recipe", None)
         located, model = [*zip(names, found, strict=True)], settings.pop("model", None)
         read = subjects_of(located, model, lambda job_id: self.describe(job_id).recipe)
-        files, drafts, quotes = self._uploaded((), data, ())[1], [], []
+        files = upload_data(self.upload, self._on_note, data, is_scored=True).train
+        drafts, quotes = [], []
         for place, subject in enumerate(read):
             own = {"recipe": subject.recipe(shared, request), "resume_from": subject.parent}
             with evaluations.naming(subject.name):
@@ -298,18 +298,15 @@ class Client(SweepClient):
 
     def _short_request(self, data: Data, max_usd: float, settings: dict[str, Any]) -> _Draft:
         objective = settings.pop("objective", None) or None
-        others = (settings.pop(split, None) or () for split in ("held_out", "kept_out"))
-        train, held_out, kept_out = self._uploaded(data, *others)
-        file_name = train[0].filename[:200] if train else None
+        others = (settings.pop(split, None) for split in ("held_out", "kept_out"))
+        uploaded = upload_data(self.upload, self._on_note, data, *others)
         draft = {
-            "name": settings.pop("name", None) or file_name,
+            "name": settings.pop("name", None) or uploaded.job_name,
             "idempotencyKey": settings.pop("idempotency_key", None) or str(uuid.uuid4()),
             "maximumSpendUsd": max_usd,
             "maximumWallSeconds": settings.pop("max_seconds", None),
             "gpuSelection": objective and {"mode": "automatic", "objective": objective},
-            "trainingFile": [file.id for file in train],
-            "validationFile": [file.id for file in held_out] or None,
-            "keptOutFile": [file.id for file in kept_out] or None,
+            **uploaded.fields(),
         }
         if (parent := settings.pop("resume_from", None)) is not None:
             known = parent_settings(self, parent)
@@ -333,19 +330,6 @@ class Client(SweepClient):
         if isinstance(given, str):
             return job_or_location(given, self.resolve)
         return self.resolve(given)
-
-    def _uploaded(self, *splits: Data) -> list[list[File]]:
-        """Uploads the training, held-out and kept-out files. A folder stands for its data files."""
-        sides = [[one] if isinstance(one, str | PathLike | File) else one for one in splits]
-        paths = [[Path(one) for one in side if not isinstance(one, File)] for side in sides]
-        found = files_to_upload(paths[0], paths[1], self._on_note)
-        found.kept_out.extend(files_to_upload([], paths[2], self._on_note).held_out)
-        uploaded = [list(map(self.upload, files)) for files in found]
-        for side, files in zip(sides, uploaded, strict=True):
-            for place, one in enumerate(side):
-                if isinstance(one, File):
-                    files.insert(place, one)
-        return uploaded
 
 
 def parent_settings(client: Client, name: str) -> dict[str, Any]:

@@ -1,18 +1,27 @@
 """The keyword arguments that the client's methods take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 from millpond.graders import Graders, RewardModels, Rewards
 from millpond.job_client import JobRef
+from millpond.sources.arguments import Source
 from millpond_platform.spec.job import Objective
 from millpond_platform.spec.methods import DpoLoss, GrpoLoss, MethodName
 from millpond_platform.spec.run_options import AdapterMode
 from millpond_platform.wire.openai.files import File
 
-_OneFile = str | PathLike[str] | File
-Data = _OneFile | Sequence[_OneFile]
+
+class _Table(Protocol):
+    """A DataFrame, a Dataset or an Arrow table."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+_OneSource = str | PathLike[str] | File | Source | _Table | Iterable[Mapping[str, Any]]
+Data = _OneSource | Sequence[_OneSource]
 
 
 class Options(TypedDict, total=False):

@@ -54,8 +54,8 @@ class Hub:
 
 
 @contextmanager
-def running_hub(token):
-    hub = Hub(token)
+def running_hub(token, kind=Hub):
+    hub = kind(token)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

@@ -1,7 +1,9 @@
 from types import SimpleNamespace
 
 from millpond_platform.common.data_files import Columns, find_files
+from millpond_platform.common.data_parts import Part
 from millpond_platform.common.progress import Observer
+from millpond_platform.common.sources import DataSource
 from millpond_platform.data.readers.files import ReadOptions
 from millpond_platform.data.source import open_source
 
@@ -14,11 +16,17 @@ class Notes(Observer):
         self.texts.append(text)
 
 
+def one_source(*files):
+    return [Part(DataSource(), files)]
+
+
 def read(*paths, columns=(), encoding=None, largest=1 << 30, most=None, seed=17):
     options = ReadOptions(Columns(*columns), encoding, largest)
     notes = Notes()
     files = find_files(paths, (), notes.note).train
-    with open_source(files, options, seed=seed, split="train", most=most, observer=notes) as source:
+    with open_source(
+        one_source(*files), options, seed=seed, split="train", most=most, observer=notes
+    ) as source:
         return SimpleNamespace(
             chats=[source.chat(row) for row in source.rows],
             lines=[row.place.line for row in source.rows],

@@ -11,6 +11,7 @@ from millpond.cli.terminal import REFUSED, Terminal, literal
 from millpond.installation import is_light_client
 from millpond_platform.common.text import counted
 from millpond_platform.results.data_report import PreferenceCounts, Report, ShownText, Summary
+from millpond_platform.results.sources import source_lines
 from millpond_platform.spec.methods import METHODS, MethodName
 
 _BAR_WIDTH = 30
@@ -55,6 +56,8 @@ def _show(terminal: Terminal, report: Report, examples: list[ShownText]) -> None
         _show_summary(terminal, "Held-out data", report.held_out, report.method)
         shared = "also" if report.method == "sft" else "with a prompt that is also"
         terminal.print(f"  {report.overlap:,} {shared} in the training files, and not trained on")
+    if lines := source_lines(report.sources, report.method):
+        terminal.print("\n  ".join(["Sources:", *lines]))
     if report.template_kwargs:
         terminal.print(f"Template variables: {report.template_kwargs}")
 

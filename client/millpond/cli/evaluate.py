@@ -28,8 +28,10 @@ from millpond.cli.terminal import FAILED, INTERRUPTED, Terminal
 from millpond.client import Client
 from millpond.installation import require_whole_product
 from millpond.job_names import job_or_location
+from millpond.sources.arguments import Source
+from millpond.sources.locate import Sides, locate
 from millpond.subjects import subjects_of, take_request
-from millpond_platform.common.data_files import files_to_score
+from millpond_platform.common.data_parts import as_scored
 from millpond_platform.common.errors import InputError, RunInterruptedError
 from millpond_platform.common.units import price, usd
 from millpond_platform.results.scoreboard import Scoreboard, scoreboard
@@ -146,20 +148,20 @@ def evaluate(
     shared = replace(flags, settings=flags.settings | {"model": "any", "method": "grpo"})
     recipe = replace(shared, is_check=True).recipe(terminal).model_dump(mode="json")
     recipe["method"] = "sft"
-    data = replace(flags.data, train=files_to_score(flags.data.train, terminal.note))
     asked: dict[str, Any] = {"method": method, "samples": samples, "max_new_tokens": max_new_tokens}
     if out:
         scoreboard_view.make_room(out := out.expanduser())
     if submit:
         asked |= {"gpu": gpu, "objective": objective, "max_seconds": max_seconds, "model": model}
         asked |= {"recipe": recipe, "max_usd": max_usd}
-        board = _on_the_service(terminal, names, data.train, asked)
+        board = _on_the_service(terminal, names, flags.sources.train, asked)
     else:
         located = [(name, job_or_location(name)) for name in names]
         subjects = subjects_of(located, model, _recipe_of_job)
 
         from millpond.cli.local.evaluate import LocalEvaluation
 
+        data = as_scored(locate(Sides((), flags.sources.train), terminal, terminal), terminal.note)
         here = LocalEvaluation(terminal, gpu, max_usd, max_seconds, hourly_usd)
         board = scoreboard(here.score(subjects, data, recipe, take_request(asked), out))
     return _finish(terminal, board, out)
@@ -171,7 +173,7 @@ def _recipe_of_job(job_id: str) -> dict[str, Any]:
 
 
 def _on_the_service(
-    terminal: Terminal, names: list[str], files: Sequence[Path], asked: dict[str, Any]
+    terminal: Terminal, names: list[str], data: Sequence[Source], asked: dict[str, Any]
 ) -> Scoreboard:
     client = connect(terminal)
 
@@ -191,7 +193,7 @@ def _on_the_service(
             job_view.follow(terminal, client, ids[place], ids[place + 1 :])
 
     terminal.status("Uploading and checking the data")
-    return client.evaluate(names, files, on_estimates=show_estimates, on_queued=follow, **asked)
+    return client.evaluate(names, data, on_estimates=show_estimates, on_queued=follow, **asked)
 
 
 def _finish(terminal: Terminal, board: Scoreboard, out: Path | None) -> int:

@@ -12,8 +12,11 @@ import typer
 
 from millpond.cli.grid import numbers_in, shared_part
 from millpond.cli.help import COSTS, DATA, GRADERS, HARDWARE, HEADINGS
+from millpond.cli.terminal import Terminal
 from millpond.job_names import job_or_location, weighted_job
 from millpond.keywords import template_named
+from millpond.sources.arguments import Source, parsed
+from millpond.sources.locate import Sides, locate
 from millpond_platform.common.data_files import Columns, DataPaths, check_reading
 from millpond_platform.common.errors import InputError, RecipeError
 from millpond_platform.common.progress import Observer
@@ -58,10 +61,15 @@ def switch(name: str, text: str, *names: str) -> Any:
 
 
 _Data = Annotated[
-    list[Path], typer.Argument(metavar="DATA...", help="Data files, or folders of them.")
+    list[str],
+    typer.Argument(
+        metavar="DATA...",
+        help="Data files, folders, hf://datasets/ORG/NAME, s3:// or gs://. Each may end in its own "
+        "options, such as #split=train,rows=1000,weight=2.",
+    ),
 ]
 _HeldOut = Annotated[
-    list[Path] | None,
+    list[str] | None,
     option("DATA", "Held-out validation data. [default: 5% of the rows]", "--eval", under=DATA),
 ]
 _Parent = Annotated[
@@ -111,13 +119,17 @@ def refuse_any(work: str, fix: str, **given: object) -> None:
 class DataFlags:
     """The files and the settings that a command was given."""
 
-    data: DataPaths
+    sources: Sides
     recipe_file: Path | None
     parent: str | None
     grid: Grid  # the settings that were given several values, by their keys
     settings: dict[str, Any]
     is_check: bool = False
     qualify_groups: int | None = None
+
+    def fetch(self, terminal: Terminal) -> DataPaths:
+        """Returns the data as paths. It may download, so call it once the flags are checked."""
+        return locate(self.sources, terminal, terminal)
 
     def recipe(self, observer: Observer, parent: Mapping[str, Any] | None = None) -> Recipe:
         """Builds the recipe. `parent` has the parent's settings."""
@@ -140,9 +152,10 @@ class DataFlags:
                 raise
             recipe = build(given | {"model": model}, lambda _: None)
         own = recipe.millpond
-        if own.more_uploads:
+        if own.more_uploads or own.sources:
+            key = "moreUploads" if own.more_uploads else "sources"
             raise RecipeError(
-                f"{self.recipe_file}: millpond.moreUploads names files on a service. Remove it, "
+                f"{self.recipe_file}: millpond.{key} names files on a service. Remove it, "
                 "and name all the files in the command."
             )
         columns = Columns(own.prompt_column, own.completion_column, recipe.method)
@@ -182,7 +195,7 @@ def with_data_flags(
 
     def decorate(command: Handler) -> Handler:
         @functools.wraps(command)
-        def wrapper(*, data: list[Path], held_out: list[Path] | None, **arguments: Any) -> Any:
+        def wrapper(*, data: list[str], held_out: list[str] | None, **arguments: Any) -> Any:
             values = {one.name: _value(one, arguments.pop(one.name)) for one in SETTINGS.values()}
             graders = named_apart(
                 read(text)
@@ -190,8 +203,9 @@ def with_data_flags(
                 for text in arguments.pop(name) or ()
             )
             values["graders"] = graders or None
+            named = data, held_out or []
             flags = DataFlags(
-                data=DataPaths(data, held_out or ()),
+                sources=Sides(*([parsed(Source(one)) for one in side] for side in named)),
                 recipe_file=arguments.pop("recipe_file"),
                 is_check=is_check,
                 parent=(parent := arguments.pop("parent")) and job_or_location(parent),

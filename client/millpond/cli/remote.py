@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -25,9 +26,10 @@ from millpond.client import Client, parent_settings
 from millpond.graders import with_graders_read
 from millpond.sweeps import sweep_named
 from millpond.tracking.job_feed import JobFeed
-from millpond_platform.common.data_files import files_to_upload
+from millpond.uploads import upload_paths
 from millpond_platform.common.errors import InputError
 from millpond_platform.spec.recovery import MAX_SECONDS
+from millpond_platform.wire.openai.files import File
 from millpond_platform.wire.openpond.estimate import Estimate
 
 JobId = Annotated[
@@ -68,12 +70,13 @@ def upload_inputs(client: Client, terminal: Terminal, flags: DataFlags) -> dict[
         "resume_from": flags.parent,
     }
     with_graders_read(arguments)  # which refuses a reward model's folder before any upload
-    found = files_to_upload(flags.data.train, flags.data.held_out, terminal.note)
-    for side, files in zip(("data", "held_out", "kept_out"), found, strict=True):
-        arguments[side] = []
-        for file in files:
-            terminal.status(f"Uploading {file.name}")
-            arguments[side].append(client.upload(file))
+
+    def upload(file: Path) -> File:
+        terminal.status(f"Uploading {file.name}")
+        return client.upload(file)
+
+    uploaded = upload_paths(upload, terminal.note, flags.fetch(terminal))
+    arguments |= zip(("data", "held_out", "kept_out"), uploaded, strict=True)
     terminal.status("Checking the data")
     return arguments
 
@@ -95,7 +98,7 @@ def estimate(
         return
     quote = client.quote(**arguments)
     if terminal.as_json:
-        terminal.print_json(quote.estimate.wire())
+        terminal.print_json(quote.estimate.wire() | quote.model_dump(include={"sources"}))
     else:
         cost_view.show_quote(terminal, quote, arguments["recipe"]["method"])
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from millpond_platform.admission.lineage import MODEL_DELETED
 from millpond_platform.admission.models import locate
+from millpond_platform.admission.sources import sources_by_path
 from millpond_platform.common.data_files import DataPaths
 from millpond_platform.common.errors import (
     CapacityError,
@@ -120,7 +121,8 @@ class Checker(Observer):
 
         train, held_out, kept_out = (list(map(fetch, side)) for side in data.sides)
         unit = next((file.unit for file in data.train if file.bundled_as), None)
-        paths = DataPaths(train, held_out, kept_out, data.dataset_hash, names, unit)
+        sources = sources_by_path(recipe, data, [train, held_out, kept_out])
+        paths = DataPaths(train, held_out, kept_out, data.dataset_hash, names, unit, sources)
         parent = self._read_parent(data.parent, data.base_job) if data.parent else None
         settings = self._settings.of_team(self._team)
         return check_with_parent(recipe, paths, parent, settings, self), parent

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 from millpond_platform.common.errors import DataError
 from millpond_platform.common.messages import say
 from millpond_platform.common.progress import Notify
+from millpond_platform.common.sources import MAX_UPLOADED_FILES, DataSource, Side
 from millpond_platform.common.text import counted, plain_key
 
-MAX_UPLOADED_FILES = 1_000  # for each side of a job
 _FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
 _KNOWN_FORMATS = f"{', '.join(_FORMATS)}, each also with .gz"
 
@@ -40,6 +40,8 @@ class DataPaths:
     dataset_hash: str | None = None  # for choosing rows, where the data comes with one
     names: Mapping[Path, str] = field(default_factory=dict)  # for messages, in place of a path
     unit: str | None = None  # what messages call a row, if not its format's "line" or "row"
+    # Paths that share one object are one source. A path that is not here is a source by itself.
+    sources: Mapping[tuple[Side, Path], DataSource] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for path in (*self.train, *self.held_out, *self.kept_out):
@@ -82,6 +84,9 @@ class DataFiles(NamedTuple):
     train: list[Path]
     held_out: list[Path]
     kept_out: list[Path]  # not scored, and read only so that no copy of their rows is trained
+
+
+Finder = Callable[[Sequence[Path], Sequence[Path], Notify], DataFiles]
 
 
 def find_files(train: Sequence[Path], held_out: Sequence[Path], notify: Notify) -> DataFiles:
@@ -168,6 +173,23 @@ def is_named_as_held_out(file: Path) -> bool:
     return _split_of(Path(file.name), at_any_word=False) not in (None, "train")
 
 
+def is_data_file(file: Path) -> bool:
+    return _format(file) in _FORMATS and file.name not in _ABOUT_THE_DATA
+
+
+def is_hidden(relative: Path) -> bool:
+    return any(part.startswith((".", "~$")) for part in relative.parts)
+
+
+def files_of_split(folder: Path, split: str, name: str) -> list[Path]:
+    """Returns the files of the folder `name` that are named for a split. Others are `train`."""
+    splits = {file: one or "train" for file, one in _splits_in(folder, lambda note: None).items()}
+    if files := [file for file, one in splits.items() if one == _SPLIT_OF_WORD.get(split.lower())]:
+        return files
+    known = ", ".join(sorted(set(splits.values())))
+    raise DataError(f"{name} has no split {split!r}. By its files' names, it has: {known}.")
+
+
 def _held_out_in(folder: Path, notify: Notify) -> list[Path]:
     splits = _splits_in(folder, notify)
     found = [file for file, split in splits.items() if split != "train"] or list(splits)
@@ -182,10 +204,9 @@ def _splits_in(folder: Path, notify: Notify) -> dict[Path, Split | None]:
     visible = [
         file
         for file in sorted(folder.rglob("*"))
-        if file.is_file()
-        and not any(part.startswith((".", "~$")) for part in file.relative_to(folder).parts)
+        if file.is_file() and not is_hidden(file.relative_to(folder))
     ]
-    found = [f for f in visible if _format(f) in _FORMATS and f.name not in _ABOUT_THE_DATA]
+    found = list(filter(is_data_file, visible))
     if not found:
         raise DataError(f"{folder} holds no data file. Millpond reads {_KNOWN_FORMATS}.")
     if others := sorted({*visible} - {*found}):

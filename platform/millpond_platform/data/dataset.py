@@ -24,7 +24,7 @@ from millpond_platform.data.preferences.limits import Limits
 from millpond_platform.data.preferences.reader import LeftOut
 from millpond_platform.data.prompts.examples import PromptLimits, PromptMaker, TokenisedPrompt
 from millpond_platform.data.rows import MAX_PROBLEMS_KEPT, Problems
-from millpond_platform.data.source import Source, SourceRow
+from millpond_platform.data.source_rows import PartRead, Source, SourceRow
 from millpond_platform.data.tokens import FORMAT, RULES_VERSION, Tokens
 from millpond_platform.packing.forest import Example
 from millpond_platform.results.data_report import BadRow, CommonFault, Place
@@ -47,6 +47,7 @@ class Dataset:
     faults: list[CommonFault]
     bad_rows: int
     rows_read: int
+    parts: list[PartRead]
     shapes: list[str]
     dataset_hash: str
     usage: VariableUsage
@@ -113,6 +114,7 @@ def tokenise(
         faults=sorted(faults, key=order),
         bad_rows=source.problems.count + late.count,
         rows_read=source.rows_read,
+        parts=source.parts,
         shapes=source.shapes,
         dataset_hash=source.dataset_hash,
         usage=entry.usage,

@@ -8,7 +8,7 @@ import numpy as np
 from millpond_platform.chat.messages import Chat
 from millpond_platform.data.dataset import Dataset
 from millpond_platform.data.prompts.prompt import Prompt
-from millpond_platform.data.source import Source
+from millpond_platform.data.source_rows import Source
 from millpond_platform.packing.forest import CHOSEN, Example
 from millpond_platform.spec.methods import MethodName
 

@@ -8,13 +8,14 @@ from pathlib import Path, PurePath
 from typing import Any, Literal
 
 from millpond_platform.chat.messages import Chat
-from millpond_platform.common.errors import BadRowError
+from millpond_platform.common.data_parts import Part
+from millpond_platform.common.errors import BadRowError, DataError
 from millpond_platform.common.progress import Observer
 from millpond_platform.common.tasks import Task
 from millpond_platform.data.dataset import Dataset
 from millpond_platform.data.prompts.prompt import Prompt
 from millpond_platform.data.readers.files import ReadOptions
-from millpond_platform.data.source import parsed_rows, reader_for
+from millpond_platform.data.readings import parsed_rows, readings_of
 
 DataKind = Literal["chats", "text", "pairs", "labels", "prompts", "prompts with answers"]
 
@@ -31,16 +32,24 @@ class PlacedTask(Task):
     prompt_tokens: int  # of preference data
 
 
-def kind_of(files: Sequence[Path], options: ReadOptions) -> DataKind:
+def kind_of(parts: Sequence[Part], options: ReadOptions) -> DataKind:
     """Returns the kind that most of the first rows are of. A pipe is taken to hold chats."""
-    rows = [*islice(parsed_rows(filter(Path.is_file, files), options, Observer()), _ROWS_TRIED)]
+    every = (
+        (place, row)
+        for place, (part, own, _) in enumerate(readings_of(parts, options, for_training=False))
+        for row in parsed_rows(filter(Path.is_file, part.files), own, Observer())
+    )
+    rows = [*islice(every, _ROWS_TRIED)]
 
     def read_as(method: str) -> list[Any]:
         own = replace(options, columns=replace(options.columns, method=method))
-        reader, found = reader_for(files, own, for_training=False), []
-        for row in rows:
+        try:
+            readings, found = readings_of(parts, own, for_training=False), []
+        except DataError:  # a source names columns that this method cannot use
+            return []
+        for place, row in rows:
             with suppress(BadRowError):
-                found.append(reader.read(row)[1])
+                found.append(readings[place].reader.read(row)[1])
         return found
 
     chats: list[Chat] = read_as("sft")

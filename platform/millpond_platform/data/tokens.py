@@ -126,6 +126,14 @@ class Tokens:
             [*compress(self.tasks, marks)],
         )
 
+    def repeated(self, copies: NDArray[np.int64]) -> "Tokens":
+        """Returns each row as many times as `copies` says: all first copies, then all second."""
+        layers = [self]
+        while len(copies):
+            layers.append(layers[-1].where(copies > 0))
+            copies = copies[copies > 0] - 1
+        return Tokens.joined(layers[1:] or layers)
+
     def to_arrow(self) -> memoryview:
         def nested(values: NDArray[np.generic]) -> pa.Array:
             examples = pa.LargeListArray.from_arrays(self.example_starts, values)

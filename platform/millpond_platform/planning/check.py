@@ -176,6 +176,7 @@ def report(checked: TokenisedData, *, show: int) -> Report:
             for index in range(min(show, len(checked.train.rows)))
             for shown in _shown(checked.train, index, method)
         ],
+        sources=checked.mix.sources,
         error=Failure.of(DataError(reason)) if reason else None,
     )
 

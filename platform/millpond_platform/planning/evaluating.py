@@ -1,6 +1,7 @@
 """Fits an evaluation's recipe to its data and its subject."""
 
-from millpond_platform.common.data_files import DataPaths, find_files
+from millpond_platform.common.data_files import DataPaths
+from millpond_platform.common.data_parts import find_parts
 from millpond_platform.common.errors import DataError, RecipeError
 from millpond_platform.common.messages import say
 from millpond_platform.common.progress import Observer
@@ -36,10 +37,10 @@ def fitted_to_data(
         if is_graded or asked.samples:
             observer.note("A reward model writes no replies, so it only scores the data's own.")
     else:
-        files = find_files(data.train, (), lambda _: None).train
+        parts = find_parts(data, lambda _: None).train
         # The options of prompts, since any other method's refuse a prompt column by itself.
         kind = kind_of(
-            files, read_options(recipe.model_copy(update={"method": "grpo"}), data, max_bytes)
+            parts, read_options(recipe.model_copy(update={"method": "grpo"}), data, max_bytes)
         )
         usual = (
             "grpo" if kind == "prompts with answers" and is_graded else _METHODS.get(kind, "sft")

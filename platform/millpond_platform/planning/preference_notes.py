@@ -7,6 +7,7 @@ import numpy as np
 from millpond_platform.common.messages import say
 from millpond_platform.common.text import counted
 from millpond_platform.data.dataset import Dataset
+from millpond_platform.data.mix import Mix
 from millpond_platform.data.preferences.reader import LeftOut
 from millpond_platform.packing.forest import CHOSEN
 from millpond_platform.spec.methods import METHODS, MethodOptions
@@ -21,7 +22,7 @@ _FAR_OFF = 2  # times the weight of the other label's rows
 _MAX_WEIGHT = 1_000
 
 
-def preference_notes(recipe: Recipe, datasets: Sequence[Dataset]) -> Iterator[str]:
+def preference_notes(recipe: Recipe, datasets: Sequence[Dataset], mix: Mix) -> Iterator[str]:
     """Yields the notes on the training data, which is first, and any held-out data."""
     noun = METHODS[recipe.method].row
     for reason, words in _REASONS.items():
@@ -32,7 +33,11 @@ def preference_notes(recipe: Recipe, datasets: Sequence[Dataset]) -> Iterator[st
         replies = "1 reply" if cut == 1 else f"{cut:,} replies"
         yield f"Cut the end off {replies}. To keep more, raise " + _limit(recipe)
     if recipe.method == "kto" and datasets[0].rows and recipe.millpond.trains:
-        yield _balance(*true_and_false(datasets[0]), recipe.millpond.method_options)
+        true, false = true_and_false(datasets[0])
+        if mix.is_weighted:  # then it is an epoch's rows that have to balance
+            true = int(mix.copies[datasets[0].tokens.labels == CHOSEN].sum())
+            false = mix.rows - true
+        yield _balance(true, false, recipe.millpond.method_options)
 
 
 def true_and_false(dataset: Dataset) -> tuple[int, int]:

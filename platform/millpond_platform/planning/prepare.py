@@ -13,9 +13,9 @@ from millpond_platform.common.progress import Observer
 from millpond_platform.common.text import counted
 from millpond_platform.data.dataset import Dataset, tokenise
 from millpond_platform.data.held_out_tasks import held_out_tasks
+from millpond_platform.data.mix import Mix, mix_of
 from millpond_platform.data.preferences.mismatched import with_mismatched
 from millpond_platform.data.scored_rows import placed_tasks
-from millpond_platform.data.selection import Ranking, split_off
 from millpond_platform.data.source import grades_held_out_rows, open_sources
 from millpond_platform.data.tokens import Tokens, token_counts
 from millpond_platform.models.architecture import read_shape
@@ -28,12 +28,13 @@ from millpond_platform.planning.preference_notes import preference_notes, why_no
 from millpond_platform.planning.reward_models import with_folders_pinned
 from millpond_platform.planning.template_use import kept_variables, note_template
 from millpond_platform.results.data_report import BadRow, CommonFault
+from millpond_platform.results.sources import source_lines
 from millpond_platform.runs.adapter_files import Adapter, as_parent
 from millpond_platform.runs.evaluation import check_evaluation
 from millpond_platform.spec.methods import METHODS
 from millpond_platform.spec.plan import Experts, Parent, Plan
 from millpond_platform.spec.protocol_recipes import MAX_EPOCHS
-from millpond_platform.spec.recipe import MAX_STEPS, BaseModelPin, Lora, Recipe
+from millpond_platform.spec.recipe import MAX_EXAMPLES, MAX_STEPS, BaseModelPin, Lora, Recipe
 from millpond_platform.spec.recipe_input import DEFAULT_LENGTH, UNPINNED
 from millpond_platform.system.settings import Settings
 from millpond_platform.system.storage import Storage
@@ -51,6 +52,7 @@ class TokenisedData:
     tokenizer: ChatTokenizer
     train: Dataset
     held_out: Dataset | None
+    mix: Mix
     overlap: int  # held-out rows that are in the training files too
     kept_out: int  # training rows that are left out for being held out, scored or not
     held_out_tasks: Sequence[bytes] = ()  # where the tokens have none, and there are graders
@@ -116,11 +118,11 @@ def check(recipe: Recipe, data: DataPaths, settings: Settings, observer: Observe
         train, *held_out = (
             tokenise(source, tokenizer, recipe, cache, observer) for source in sources
         )
+        mix = mix_of(train, next(iter(held_out), None), recipe)
         tasks = []
         if grades_held_out_rows(recipe):
             scored = held_out[0] if held_out else train
-            is_whole = held_out or recipe.millpond.evaluate
-            rows = range(len(scored.rows)) if is_whole else sorted(_split_off(train, recipe))
+            rows = range(len(scored.rows)) if held_out else mix.split_off
             tasks = [*held_out_tasks(sources[-1], scored, rows, recipe.method, tokenizer.tokenizer)]
         if recipe.millpond.evaluate:
             tasks = [*placed_tasks(train, tasks or train.tokens.tasks)]
@@ -133,7 +135,8 @@ def check(recipe: Recipe, data: DataPaths, settings: Settings, observer: Observe
         shape,
         replace(tokenizer, variables=kept_variables(tokenizer, usage)),
         train,
-        next(iter(held_out), None),
+        mix.held_out,
+        mix,
         overlap=sum(row.group in shared for part in held_out for row in part.rows),
         kept_out=len(sources[0].kept_out),
         held_out_tasks=tasks,
@@ -163,6 +166,12 @@ def why_untrainable(checked: TokenisedData) -> str | None:
     if checked.held_out and not checked.held_out.rows:
         cause = why_nothing_is_left(checked.held_out, checked.recipe)
         return say("No held-out row can be used. Correct them, or leave out {--eval}.") + cause
+    if checked.mix.rows > MAX_EXAMPLES:
+        return (
+            f"With their weights, the sources give {checked.mix.rows:,} rows in an epoch, and a "
+            f"run takes at most {MAX_EXAMPLES:,}. "
+            + say("Lower the weights, and raise {--epochs}.")
+        )
     if bad_rows and not checked.recipe.millpond.skip_bad_rows:
         rows, them = ("1 row is", "it") if bad_rows == 1 else (f"{bad_rows:,} rows are", "them")
         return f"{rows} bad. Correct {them}, or leave {them} out with " + say("{--skip-bad-rows}.")
@@ -190,7 +199,9 @@ def make_plan(
     elif recipe.millpond.adapter_mode:
         message = say("{--adapter-mode} says how to go on from a parent. Name one with {--from}.")
         raise RecipeError(message)
-    train, held_out = _split(checked)
+    train, held_out = checked.mix.tokens()
+    for line in source_lines(checked.mix.sources, recipe.method):
+        observer.note(line)
     if not held_out.rows and not recipe.millpond.qualify_groups:
         advice = say("Give {--eval} to measure the run.")
         alike = "are the same" if recipe.method == "sft" else "have the same prompt"
@@ -229,6 +240,7 @@ def make_plan(
         parent=parent_record,
         experts=planned_experts(checked.shape, lora, parent_record) if lora else None,
         graders=recipe.graders if METHODS[recipe.method].samples else (),
+        sources=checked.mix.sources,
         scores_texts=recipe.method == "reward_model" and checked.train.usage.shared is None,
     )
     _refuse_cut_short(plan)
@@ -302,7 +314,7 @@ def _note_row_changes(checked: TokenisedData, observer: Observer) -> None:
     if (duplicates := checked.train.duplicates) and not recipe.millpond.evaluate:
         copies = counted(duplicates, f"duplicate {noun}")
         observer.note(f"The training data has {copies}, all kept.")
-    for note in preference_notes(recipe, checked.datasets):
+    for note in (*checked.mix.notes(), *preference_notes(recipe, checked.datasets, checked.mix)):
         observer.note(note)
 
 
@@ -325,19 +337,3 @@ def _refuse_cut_short(plan: Plan) -> None:
             "most that a run takes. "
             + say("Raise {--batch-size}, or lower {--epochs} or {--max-steps}.")
         )
-
-
-def _split(checked: TokenisedData) -> tuple[Tokens, Tokens]:
-    whole = checked.train
-    if checked.recipe.millpond.evaluate:  # whose passes are sized as if the rows were trained
-        return whole.tokens, whole.tokens
-    if checked.held_out:
-        return whole.tokens, checked.held_out.tokens
-    is_held = whole.tokens.marked(_split_off(whole, checked.recipe))
-    return whole.tokens.where(~is_held), whole.tokens.where(is_held)
-
-
-def _split_off(whole: Dataset, recipe: Recipe) -> set[int]:
-    settings = recipe.dataset
-    ranking = Ranking(whole.dataset_hash, settings.selection_seed, settings.validation_split)
-    return split_off(ranking, [row.id for row in whole.rows], [row.group for row in whole.rows])

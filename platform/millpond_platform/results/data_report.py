@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import Annotated, Any, Literal, NamedTuple
 
 from millpond_platform.common.documents import UNLESS_USED, Document, Text
+from millpond_platform.common.sources import SourceCounts
 from millpond_platform.common.tasks import Task
 from millpond_platform.results.result import Failure
 from millpond_platform.spec.flags import omitted_at
@@ -155,6 +156,7 @@ class Report(Summary):
     faults: list[CommonFault]
     shown: list[Shown]
     error: Failure | None
+    sources: tuple[SourceCounts, ...] = omitted_at(())
 
     def decoded(self, tokenizer: Any) -> list[ShownText]:
         """Decodes the examples. Of preference data it gives a prompt once, and then each side."""

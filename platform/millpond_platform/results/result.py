@@ -8,6 +8,7 @@ from pydantic import Field
 from millpond_platform.common.display import Readable, Rows
 from millpond_platform.common.documents import UNLESS_USED, Document, Text
 from millpond_platform.common.errors import MillpondError
+from millpond_platform.common.sources import SourceCounts
 from millpond_platform.results.rollouts import Qualification
 from millpond_platform.results.scores import (
     Accuracy,
@@ -186,6 +187,7 @@ class Result(Readable, Findings, _Outcome):
     best_checkpoint: str | None = None
     adapter_sha256: str | None
     plan_sha256: str
+    sources: tuple[SourceCounts, ...] = omitted_at(())
     execution: Execution | None
     peak_memory_bytes: int | None
     samples: tuple[Sample, ...]

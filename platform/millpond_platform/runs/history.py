@@ -181,6 +181,7 @@ class History:
             best_checkpoint=self.checkpoints.get(best.step) if best else None,
             adapter_sha256=published.adapter_sha256 if published else None,
             plan_sha256=plan.sha256,
+            sources=plan.sources,
             execution=self.execution,
             peak_memory_bytes=max((s.peak_memory_bytes for s in self.steps.values()), default=None),
             samples=self._before_and_after(step or max(self.samples, default=0)),

@@ -12,6 +12,7 @@ from millpond_platform.common.documents import UNLESS_USED, Document
 from millpond_platform.common.text import counted
 from millpond_platform.results.adapter import PLAN_FILE
 from millpond_platform.results.result import TABLE_HEADER, Findings
+from millpond_platform.results.sources import MAX_SOURCES_SHOWN, describe_source
 from millpond_platform.runs import card_code
 from millpond_platform.spec.graders import GRADER_KINDS, GraderSummary
 from millpond_platform.spec.methods import METHODS
@@ -138,6 +139,7 @@ def _facts(plan: Plan, record: AdapterRecord | None) -> dict[str, str]:
         **({"Graders": ", ".join(map(_grader, plan.graded_by))} if plan.graded_by else {}),
         "Training data": _data(plan, plan.train),
         "Held-out data": _data(plan, plan.held_out),
+        **_sources(plan),
         "Chat template": f"`{plan.base_model.chat_template_hash}`",
         "Stop tokens": ", ".join(map(str, plan.stop_token_ids)),
         **(
@@ -168,6 +170,13 @@ def _facts(plan: Plan, record: AdapterRecord | None) -> dict[str, str]:
     if record and record.answer_regex:
         facts["Answers picked by"] = _code(record.answer_regex)
     return facts
+
+
+def _sources(plan: Plan) -> dict[str, str]:
+    return {
+        f"Source {number}": f"{_code(one.name)}: {describe_source(one, plan.method)}"
+        for number, one in enumerate(plan.sources[:MAX_SOURCES_SHOWN], 1)
+    } | ({"More sources": f"in `{PLAN_FILE}`"} if plan.sources[MAX_SOURCES_SHOWN:] else {})
 
 
 def _grader(grader: GraderSummary) -> str:

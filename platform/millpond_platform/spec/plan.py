@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from millpond_platform.common.documents import UNLESS_USED, Document
 from millpond_platform.common.hashes import canonical_hash
+from millpond_platform.common.sources import SourceCounts
 from millpond_platform.spec.flags import omitted_at
 from millpond_platform.spec.graders import Grader, GraderSummary
 from millpond_platform.spec.job import JOB_ID
@@ -76,6 +77,8 @@ class Plan(Document):
     graders: tuple[Grader, ...] = omitted_at(())  # where their rewards train
     graded_by: tuple[GraderSummary, ...] = omitted_at(())  # in their place, once it is published
     scores_texts: bool = omitted_at(False)  # a reward model that learns without a chat template
+    # A record only, which the hash leaves out: the tokens' own hashes cover the mix.
+    sources: tuple[SourceCounts, ...] = omitted_at(())
 
     @property
     def is_full(self) -> bool:
@@ -184,7 +187,7 @@ class Plan(Document):
 
     @property
     def sha256(self) -> str:
-        return canonical_hash(self.model_dump(mode="json"))
+        return canonical_hash(self.model_dump(mode="json", exclude={"sources"}))
 
     @property
     def schedule(self) -> Schedule:

@@ -13,6 +13,7 @@ from millpond_platform.common.documents import (
     Ref,
     Wire,
 )
+from millpond_platform.common.sources import Side, UploadedSource
 from millpond_platform.spec.evaluation_request import EvaluationRequest
 from millpond_platform.spec.flags import Flag, omitted_at
 from millpond_platform.spec.graders import MAX_GRADERS, Grader
@@ -245,6 +246,7 @@ class RunOptions(OptimizerOptions, MethodOptions):
         _reading("Leave out bad rows", "Train without the rows that cannot be used.", form=None),
     ] = False
     more_uploads: MoreUploads | None = None
+    sources: dict[Side, tuple[UploadedSource, ...]] | None = omitted_at(None)  # among the uploads
     scorer: ScorerRequest | None = omitted_at(None)  # only the service sets it
     graders: Annotated[tuple[Grader, ...], Field(max_length=MAX_GRADERS)] = omitted_at(())
     # Makes the run a qualification, which samples and grades this many groups and trains nothing.

@@ -120,11 +120,15 @@ class Storage:
         root = self._path(name)
         return Storage(self.filesystem, root, root if self.local_path else in_bucket)
 
-    def beside(self, name: str) -> "Storage":
-        """Returns a folder in the one that holds this one."""
+    @property
+    def parent(self) -> "Storage":
         place, mark, options = self.location.partition("?")
         location = f"{posixpath.dirname(place.rstrip('/'))}{mark}{options}"
-        return Storage(self.filesystem, posixpath.dirname(self.root), location).under(name)
+        return Storage(self.filesystem, posixpath.dirname(self.root), location)
+
+    def beside(self, name: str) -> "Storage":
+        """Returns a folder in the one that holds this one."""
+        return self.parent.under(name)
 
     def pause_after(self, seconds: float, least: float) -> float:
         """Returns the pause after an access of `seconds`, so a bucket costs little GPU time."""

@@ -15,6 +15,7 @@ from millpond_platform.common.documents import (
     Wire,
     between,
 )
+from millpond_platform.common.sources import MAX_UPLOADED_FILES, SourceCounts, UploadedSource
 from millpond_platform.spec.flags import omitted_at
 from millpond_platform.spec.job import GpuSelection
 from millpond_platform.spec.methods import MethodName, training_title
@@ -22,13 +23,32 @@ from millpond_platform.spec.recipe import Parameterization
 from millpond_platform.wire.openpond.estimate import Estimate, EstimateRequest
 from millpond_platform.wire.openpond.job import Job
 
-_Files = Id | Annotated[list[Id], between(1, 1_000)]
+
+def _kind_of_entry(entry: Any) -> str:
+    return "source" if isinstance(entry, dict | UploadedSource) else "upload"
+
+
+def _kind_of_files(files: Any) -> str:
+    return "several" if isinstance(files, list) else "upload"
+
+
+# They are told apart first, so that a refusal names the fault in the kind that was meant.
+_Upload = Annotated[Id, Tag("upload")]
+_Entry = Annotated[
+    _Upload | Annotated[UploadedSource, Tag("source")], Discriminator(_kind_of_entry)
+]
+_Files = Annotated[
+    _Upload | Annotated[list[_Entry], between(1, MAX_UPLOADED_FILES), Tag("several")],
+    Discriminator(_kind_of_files),
+]
 
 
 class Draft(Wire):
     """The short request: a job as uploads, a model, a spending cap and any settings."""
 
-    training_file: Annotated[_Files, Field(description="An upload's id, or several.")]
+    training_file: Annotated[
+        _Files, Field(description="An upload's id, or a list of ids and sources.")
+    ]
     validation_file: Annotated[_Files | None, Field(description="Held-out uploads.")] = None
     kept_out_file: Annotated[
         _Files | None, Field(description="Uploads whose rows are neither trained on nor scored.")
@@ -119,6 +139,7 @@ class JobDetail(NamedJob):
     submission: dict[str, Any]
     recipe: dict[str, Any]  # as it is run, in Millpond's layout whichever API it came by
     training_rows: int  # without those that are held out
+    sources: tuple[SourceCounts, ...] = omitted_at(())
     estimated_seconds: float | None
     estimated_usd: float | None
     billed_seconds: float
@@ -150,6 +171,7 @@ class Quote(Document):
     trained_tokens: int
     computed_tokens: int  # after sharing
     reference_tokens: int = omitted_at(0)  # computed once, before step 1
+    sources: tuple[SourceCounts, ...] = omitted_at(())
     offerings: list[QuotedOffering]
     notes: list[str]
 

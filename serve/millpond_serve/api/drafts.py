@@ -12,6 +12,7 @@ from millpond_platform.admission.admit import ValidatedJob, admit
 from millpond_platform.common.documents import parse, timestamp
 from millpond_platform.common.errors import RequestError
 from millpond_platform.common.hashes import canonical_hash
+from millpond_platform.common.sources import MAX_UPLOADED_FILES, SIDES, Side, UploadedSource
 from millpond_platform.results.data_report import DataCheck
 from millpond_platform.scheduler import reuse
 from millpond_platform.scheduler.service import Service, read_inventory
@@ -39,6 +40,8 @@ from millpond_serve.api.openpond import estimates, sealing
 _SETTINGS = {setting.key: name for name, setting in SETTINGS.items() if name != "model"}
 _SETTINGS["graders"] = "graders"
 _NO_DEADLINE_SECONDS = 100 * MAX_WALL_SECONDS
+
+_Entries = list[str | UploadedSource]  # what a request names for one side
 
 
 def validate_draft(service: Service, team: str, draft: Draft) -> tuple[ValidatedJob, Submission]:
@@ -69,15 +72,14 @@ def check_draft(service: Service, team: str, draft: Draft, show: int) -> DataChe
 def spec_of(service: Service, team: str, draft: Draft, *, is_check: bool = False) -> JobSpec:
     notes: list[str] = []
     recipe = _recipe_of(draft, in_own_layout(draft.recipe or {}, "recipe", notes.append), is_check)
+    named = (draft.training_file, draft.validation_file, draft.kept_out_file)
+    sides = {
+        side: [files] if isinstance(files, str) else files or []
+        for side, files in zip(SIDES, named, strict=True)
+    }
+    recipe = _with_sources(recipe, sides)
     with service.database.reading() as session:
-
-        def uploads(names: str | list[str] | None, field: str) -> list[FileRow]:
-            listed = [names] if isinstance(names, str) else names or []
-            return [owned.find(session, FileRow, team, name, field=field) for name in listed]
-
-        train = uploads(draft.training_file, "data.train")
-        held_out = uploads(draft.validation_file, "data.heldOut")
-        kept_out = uploads(draft.kept_out_file, "data.keptOut")
+        train, held_out, kept_out = (_uploads(session, team, *side) for side in sides.items())
         recipe = _with_more_uploads(recipe, train=train[1:], heldOut=held_out[1:], keptOut=kept_out)
         data = inputs.uploaded_data(session, team, train[0], held_out[:1], recipe)
         if draft.resume_from:
@@ -120,6 +122,25 @@ def _recipe_of(draft: Draft, given: Json, is_check: bool) -> Recipe:
     )
     require_room_to_start(recipe)
     return recipe
+
+
+def _uploads(session: Session, team: str, side: Side, entries: _Entries) -> list[FileRow]:
+    names = [name for one in entries for name in ([one] if isinstance(one, str) else one.files)]
+    field = f"data.{side}"
+    if len(names) > MAX_UPLOADED_FILES:
+        message = f"A job takes at most {MAX_UPLOADED_FILES:,} files on each side. Join them."
+        raise RequestError("invalid_request", message, field)
+    return [owned.find(session, FileRow, team, name, field=field) for name in names]
+
+
+def _with_sources(recipe: Recipe, sides: dict[Side, _Entries]) -> Recipe:
+    """Puts the request's sources in the recipe, so that the submission's hash covers them."""
+    sources = {
+        side: found
+        for side, entries in sides.items()
+        if (found := tuple(one for one in entries if not isinstance(one, str)))
+    }
+    return _with_options(recipe, sources=sources) if sources else recipe
 
 
 def _with_more_uploads(recipe: Recipe, **sides: list[FileRow]) -> Recipe:

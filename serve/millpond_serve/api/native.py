@@ -200,6 +200,7 @@ def detail_view(session: Session, job: JobRow) -> JobDetail:
         submission=documents.submission,
         recipe=recipe,
         training_rows=documents.planned["plan"]["train"]["rows"],
+        sources=documents.planned["plan"].get("sources", ()),
         estimated_seconds=expected,
         estimated_usd=None if expected is None else dollars(cost(job.hourly_rate, expected)),
         billed_seconds=billed,

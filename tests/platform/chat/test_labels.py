@@ -14,6 +14,7 @@ from millpond_platform.data.readers.files import ReadOptions
 from millpond_platform.data.shapes import RowReader, UnknownShapeError
 from millpond_platform.data.source import open_source
 from support.rows import assistant, chat, user, write_jsonl
+from support.sources import one_source
 
 HI, HELLO, NO = user("Hi"), assistant("Hello"), assistant("No")
 PAIR = {"prompt": "Hi", "completion": "Hello"}
@@ -81,7 +82,11 @@ def test_harmless_columns_pass():
 def test_a_zero_is_a_no_only_in_a_column_of_two_values(tmp_path, column, numbers, bad_lines):
     file = write_jsonl(tmp_path / "a.jsonl", [PAIR | {column: number} for number in numbers])
     with open_source(
-        [file], ReadOptions(Columns(), None, 1 << 20), seed=0, split="train", observer=Observer()
+        one_source(file),
+        ReadOptions(Columns(), None, 1 << 20),
+        seed=0,
+        split="train",
+        observer=Observer(),
     ) as source:
         assert [problem.place.line for problem in source.problems.first] == bad_lines
 
@@ -92,7 +97,9 @@ def test_looking_ahead_for_labels_takes_no_rows_from_a_pipe(tmp_path, column):
     with subprocess.Popen(["cat", file], stdout=subprocess.PIPE) as cat:
         pipe = Path(f"/dev/fd/{cat.stdout.fileno()}")
         options = ReadOptions(Columns(), None, 1 << 20)
-        with open_source([pipe], options, seed=0, split="train", observer=Observer()) as source:
+        with open_source(
+            one_source(pipe), options, seed=0, split="train", observer=Observer()
+        ) as source:
             assert (len(source.rows), source.problems.count) == (2_500, 2_500)
 
 

@@ -29,6 +29,7 @@ from support.rows import (
     user,
     write_jsonl,
 )
+from support.sources import one_source
 
 HI, HELLO, NO = user("Hi"), assistant("Hello"), assistant("No")
 MORE, BYE = user("More"), assistant("Bye")
@@ -47,7 +48,7 @@ def labels(row, method="reward_model", **options):
 
 def opened(file, method="dpo"):
     options = ReadOptions(Columns(method=method), None, 1 << 24)
-    return open_source([file], options, seed=0, split="train", observer=Observer())
+    return open_source(one_source(file), options, seed=0, split="train", observer=Observer())
 
 
 def arena(winner, **more):

@@ -33,6 +33,7 @@ from support.rows import (
     user,
     write_jsonl,
 )
+from support.sources import one_source
 from support.tokenised import Tokenised, loaded
 
 ASKED = [user("2+2?")]
@@ -57,7 +58,9 @@ def read(row, *columns):
 
 def tasks_in(file):
     options = ReadOptions(Columns(method="grpo"), None, 1 << 20)
-    with open_source([file], options, seed=0, split="train", observer=Observer()) as source:
+    with open_source(
+        one_source(file), options, seed=0, split="train", observer=Observer()
+    ) as source:
         assert not source.problems.count
         return [Task.model_validate_json(source.prompt(row).task) for row in source.rows]
 

@@ -8,7 +8,7 @@ import pytest
 
 from millpond import InputError
 from millpond_platform.admission import admit
-from millpond_platform.data.source import Ranking
+from millpond_platform.data.selection import Ranking
 from support.openpond import (
     base_model,
     bundle,

@@ -31,7 +31,7 @@ def check_here(terminal: Terminal, flags: DataFlags, show: int) -> tuple[Report,
     from millpond_platform.planning.check import check_graders, check_with_parent, report
     from millpond_platform.system.settings import Settings
 
-    checked = check_with_parent(recipe, flags.data, parent, Settings.read(), terminal)
+    checked = check_with_parent(recipe, flags.fetch(terminal), parent, Settings.read(), terminal)
     check_graders(checked, terminal, is_sandboxed=False)
     found = report(checked, show=show)
     return found, found.decoded(checked.tokenizer.tokenizer)
@@ -105,11 +105,12 @@ def _run(
     caps, folder = LocalCaps(terminal, settings, max_usd, max_seconds), RunFolder(out)
     folder.check_is_free()
     view = RunView(terminal, folder, caps, mlflow=mlflow, wandb=wandb)
+    data = flags.fetch(terminal)
     terminal.status("Reading the model's tokenizer")
 
     from millpond_train.cluster import launch
 
-    result = launch.train(recipe, flags.data, parent, folder, gpu, settings, terminal, view)
+    result = launch.train(recipe, data, parent, folder, gpu, settings, terminal, view)
     return view.finish(result)
 
 

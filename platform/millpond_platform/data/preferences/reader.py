@@ -62,7 +62,7 @@ class PreferenceReader:
         self.shapes: dict[str, Layout] = {}
         self.ignored: dict[str, None] = {}
         self.empty_prompts: Counter[str] = Counter()
-        self._are_texts: bool | None = None
+        self.are_texts: bool | None = None
         self.narrowed = 0  # lists of which only the best and the worst replies are used
 
     def read(self, row: Row) -> tuple[str | None, list[Comparison] | LeftOut]:
@@ -193,11 +193,11 @@ class PreferenceReader:
 
     def _require_one_kind(self, *, is_text: bool) -> None:
         """Keeps a row that has lost its prompt from being scored as plain text among chats."""
-        if self._are_texts not in (None, is_text):
+        if self.are_texts not in (None, is_text):
             own, others = ("no", "one") if is_text else ("a", "none")
             fault = f"has {own} prompt, and the rows before it have {others}."
             raise BadRowError(None, fault, "Give every row a prompt, or none.")
-        self._are_texts = is_text
+        self.are_texts = is_text
 
     def _comparisons(self, sides: list[Side]) -> list[Comparison] | LeftOut:
         distinct: dict[tuple[str, ...], Side] = {}

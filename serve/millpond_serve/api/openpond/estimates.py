@@ -50,6 +50,7 @@ def quote_job(
         trained_tokens=pick.work.trained_tokens,
         computed_tokens=round(pick.work.training.tokens),
         reference_tokens=round(pick.work.reference.tokens),
+        sources=validated.planned.plan.sources,
         offerings=[_quoted(offering, validated, estimator, pick) for offering in offerings],
         notes=[*validated.notes, *_cap_warnings(validated, pick)],
     )
