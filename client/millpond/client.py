@@ -16,6 +16,7 @@ from millpond.job_client import JOBS, JobRef
 from millpond.job_names import job_or_location
 from millpond.keywords import expanded, in_python_words, read_options
 from millpond.options import Data, Options
+from millpond.storage_client import StorageClient
 from millpond.subjects import subjects_of, take_request
 from millpond.sweeps import SWEEPS, Sweep, SweepClient, Values, grid_of, sweep_named
 from millpond.tracking.job_feed import JobFeed
@@ -58,7 +59,7 @@ _Subject = JobRef | PathLike[str]
 _Draft = dict[str, Any]  # the JSON of a short request
 
 
-class Client(SweepClient):
+class Client(SweepClient, StorageClient):
     """A client of the service. Its defaults are MILLPOND_URL, MILLPOND_API_KEY and MILLPOND_TEAM.
 
     `on_note` gets each note on the data, such as an ignored column, before a job is queued. By

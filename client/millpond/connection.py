@@ -92,14 +92,17 @@ class Connection:
         return _retried(partial(self._request, model, "GET", path, params=query))
 
     def post(self, model: type[_Model], path: str, **content: Any) -> _Model:
-        """Posts, and tries again while the service is too busy, since it has then done nothing."""
+        return self.send(model, "POST", path, **content)
+
+    def send(self, model: type[_Model], method: str, path: str, **content: Any) -> _Model:
+        """Sends, and tries again while the service is too busy, since it has then done nothing."""
         if "json" in content:
             with reworded(self._reword):
                 content["json"] = as_json(content["json"])
         deadline = time.monotonic() + _MAX_BUSY_SECONDS
         while True:
             try:
-                return self._request(model, "POST", path, timeout=_NO_READ_TIMEOUT, **content)
+                return self._request(model, method, path, timeout=_NO_READ_TIMEOUT, **content)
             except _BusyError:
                 if time.monotonic() > deadline:
                     raise

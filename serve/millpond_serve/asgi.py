@@ -29,7 +29,7 @@ from millpond_platform.scheduler.service import Service
 from millpond_platform.store.keys import Caller, find_caller, why_refused
 from millpond_platform.wire.openai.common import OpenAiError
 from millpond_platform.wire.openpond.job import ApiError
-from millpond_serve.api import all_teams, native, operations, sweeps, usage
+from millpond_serve.api import all_teams, holdings, native, operations, sweeps, teams, usage
 from millpond_serve.api.openai import chat, files, fine_tuning, fine_tuning_jobs, graders, uploads
 from millpond_serve.api.openpond import jobs, preparations, projects, training
 from millpond_serve.chat.queue import ChatQueue, Replies
@@ -37,6 +37,7 @@ from millpond_serve.console import auth
 from millpond_serve.console.site import add_console
 from millpond_serve.web.bodies import OTHER_VERSION, BodyLimits
 from millpond_serve.web.errors import RETRY_SECONDS, error_response
+from millpond_serve.web.quota import QuotaMiddleware
 from millpond_serve.web.routing import BODY_MODELS, leads_to_console, look_up
 from millpond_serve.web.turns import limited
 
@@ -127,11 +128,12 @@ def build_api(service: Service, replies: Replies) -> FastAPI:
     api.state.slow_threads, api.state.slow_calls = CapacityLimiter(1_000), Counter()
     api.state.grader_queue = graders.GraderQueue()
     like_openai = (files, uploads, fine_tuning, fine_tuning_jobs, graders, chat)
-    own = (native, sweeps, usage, all_teams, operations)
+    own = (native, sweeps, usage, holdings, all_teams, teams, operations)
     for module in (jobs, training, preparations, projects, *like_openai, *own):
         error = OpenAiError if module in like_openai else ApiError
         api.include_router(module.router, responses={"default": {"model": error}})
     add_console(api)
+    api.add_middleware(QuotaMiddleware, service=service)  # inside the next, which finds the team
     api.add_middleware(AuthMiddleware, service=service)
     api.exception_handler(RequestValidationError)(_refuse_parameter)
     api.exception_handler(HTTPException)(_refuse_route)

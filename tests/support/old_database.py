@@ -8,6 +8,12 @@ def _dropped(table, *columns):
 
 
 UNDO = {
+    "0013": [
+        *_dropped("jobs", "deleted_at", "model_deleted_at"),
+        *_dropped("jobs", "reserved_bytes", "stored_bytes", "model_bytes"),
+        *_dropped("files", "released_at"),
+        "DROP TABLE teams",
+    ],
     "0012": [
         *(f"DROP TABLE {table}" for table in ("sweeps", "uncovered")),
         "DROP INDEX ix_jobs_sweep_id",

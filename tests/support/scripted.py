@@ -280,6 +280,12 @@ class ScriptedRay:
         self.groups[group_id] = ScriptedGroup(self, group)
         self.groups[group_id].begin(group_id, folder, attempt)
 
+    def forget(self, group_id):
+        if self.observe(group_id).ray_job is RayJob.ACTIVE:
+            return False
+        self.groups.pop(group_id, None)
+        return True
+
     def is_up_to_date(self, group_id):
         return self.groups[group_id].setup == self.setup
 

@@ -5,8 +5,10 @@ the `ray` command without the Ray Client server.
 """
 
 import os
+from pathlib import Path
 
 from ray._common.utils import get_system_memory
+from ray._private import worker
 from ray._private.utils import get_num_cpus
 
 
@@ -18,6 +20,13 @@ def usable_cores() -> int:
 
 def usable_memory_bytes() -> int:
     return int(get_system_memory())
+
+
+def job_logs(submission_id: str, ray_job_id: str | None) -> list[Path]:
+    """Returns what a Ray job's driver and workers have printed on this node."""
+    folder = Path(worker._global_node.get_logs_dir_path())
+    of_workers = folder.glob(f"worker-*-{ray_job_id}-*") if ray_job_id else ()
+    return [folder / f"job-driver-{submission_id}.log", *of_workers]
 
 
 def _ray_without_client_server() -> None:

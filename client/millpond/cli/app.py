@@ -7,7 +7,18 @@ from typing import Annotated, Any
 import typer
 
 from millpond import __version__
-from millpond.cli import chat, check, evaluate, qualify, remote, results, track, usage
+from millpond.cli import (
+    chat,
+    check,
+    evaluate,
+    qualify,
+    remote,
+    results,
+    storage,
+    teams,
+    track,
+    usage,
+)
 from millpond.cli.flags import Handler, switch, with_terminal
 from millpond.cli.help import Command, Group
 from millpond.cli.local import backups, doctor, operator, train
@@ -53,6 +64,7 @@ _add(_HERE, _LocalCommand, train.train, train.resume, doctor.doctor)
 _add(_SERVICE, Command, remote.gpus, remote.estimate, remote.submit, remote.jobs, remote.status)
 _add(_SERVICE, Command, remote.logs, remote.stop, remote.cancel, remote.recover, usage.usage)
 app.command("eval", cls=Command, rich_help_panel=_RESULTS)(with_terminal(evaluate.evaluate))
+_add(_SERVICE, Command, storage.files, storage.delete)
 _add(_RESULTS, Command, results.download, results.compare, track.track, chat.chat)
 _add(_RESULTS, _ExportCommand, export.export)
 _add(_OPERATOR, _LocalCommand, operator.serve, operator.balance)
@@ -61,6 +73,11 @@ app.add_typer(keys, name="keys", rich_help_panel=_OPERATOR)
 keys.command("create", cls=_LocalCommand)(with_terminal(operator.create))
 keys.command("list", cls=_LocalCommand)(with_terminal(operator.list_all))
 keys.command("revoke", cls=_LocalCommand)(with_terminal(operator.revoke))
+_teams = typer.Typer(cls=Group, help="List and delete teams, and set their quotas and retention.")
+app.add_typer(_teams, name="teams", rich_help_panel=_OPERATOR)
+_teams.command("list", cls=Command)(with_terminal(teams.list_all))
+_teams.command("set", cls=Command)(with_terminal(teams.change))
+_teams.command("delete", cls=Command)(with_terminal(teams.delete))
 
 
 @app.callback(invoke_without_command=True)

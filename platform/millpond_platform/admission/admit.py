@@ -21,7 +21,7 @@ from millpond_platform.pricing.caps import SECONDS_FIELD, SPEND_FIELD
 from millpond_platform.pricing.offerings import Inventory, Node, Offering
 from millpond_platform.pricing.options import Option
 from millpond_platform.results.job import State
-from millpond_platform.scheduler import deletion, ledger, reuse
+from millpond_platform.scheduler import deletion, ledger, quota, reuse, teams
 from millpond_platform.scheduler.documents import Choice
 from millpond_platform.scheduler.queue import read_queue
 from millpond_platform.scheduler.service import Service, read_inventory
@@ -83,6 +83,8 @@ def validate(service: Service, team: str, spec: JobSpec) -> ValidatedJob:
     with service.database.reading() as session:
         spec, inventory = with_tuned_base(session, team, spec), read_inventory(session)
         node = reuse.verified_node(session, inventory, team, asked, time.time()) if asked else None
+        spec = teams.with_default_retention(session, team, spec)
+    quota.free_bytes(service, team)  # which measures the jobs that have ended
     offerings = eligible_offerings(inventory, spec.hardware, spec.recipe.millpond.workers, node)
     planned = plan_job(service, team, spec)
     if asked:
@@ -184,6 +186,8 @@ def enqueue(
         raise ModelError(message).at(MODEL_FIELD)
     warning = caps_of(spec, planned, option).validate(option.forecast)
     job = _new_job(caller, validated, request, option, job_id or new_id("job"))
+    job.reserved_bytes = quota.bytes_to_write(planned, service.storage(caller.team))
+    quota.require_room(session, caller.team, job.reserved_bytes, quota.JOB_NEEDS)
     choices = list(map(Choice.of, options))
     documents = JobDocumentsRow(
         job_id=job.id,

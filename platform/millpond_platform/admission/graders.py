@@ -56,8 +56,7 @@ def pinned(session: Session, team: str, grader: RewardModelGrader, field: str) -
         message = f"{job.id} is {job.state}, and has published no reward model. Name one that has."
         raise RecipeError(message).at(field)
     if not retention.is_kept(job, time.time()):
-        message = f"{job.id} was deleted, as its retentionDays asked. Train it again."
-        raise RecipeError(message).at(field)
+        raise RecipeError(retention.why_gone(job)).at(field)
     if grader.sha256 not in (None, actual := output["metadata"]["adapterSha256"]):
         message = f"The weights of {job.id} hash to {actual}. Give that hash, or none."
         raise RequestError("content_hash_mismatch", message, field)

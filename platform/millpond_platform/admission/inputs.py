@@ -13,10 +13,10 @@ from sqlalchemy.orm import Session
 
 from millpond_platform.common.data_files import known_format
 from millpond_platform.common.documents import Ref, VersionedRef
-from millpond_platform.common.errors import DataError, MillpondError, RequestError
+from millpond_platform.common.errors import DataError, MillpondError, ParentError, RequestError
 from millpond_platform.results.adapter import ARCHIVE, nothing_published
 from millpond_platform.results.file_list import MODEL_LIST
-from millpond_platform.scheduler import deletion
+from millpond_platform.scheduler import deletion, quota, retention
 from millpond_platform.scheduler.service import Service
 from millpond_platform.spec.job import DataFile, JobData
 from millpond_platform.spec.recipe import Recipe
@@ -40,6 +40,7 @@ def store_upload(
     name = checked_name(filename, "file")
     if not content.seek(0, io.SEEK_END):
         raise DataError(f"{name} is empty. Give a file with examples in it.").at("file")
+    quota.check_room(service, caller.team, content.tell(), f"{name} takes")
     content.seek(0)
     row = new_file(caller, name, purpose, kept_seconds)
     with storing(service, row, pieces_of(content)):
@@ -93,6 +94,7 @@ def storing(service: Service, row: FileRow, pieces: Iterator[bytes]) -> Iterator
     try:
         with service.database.writing() as session:
             yield session
+            quota.require_room(session, row.team, row.size, f"{row.filename} takes")
             session.add(row)
             session.execute(delete(DeletionRow).filter_by(team=row.team, path=path))
     except MillpondError:
@@ -168,6 +170,8 @@ def find_parent(session: Session, team: str, name: str, will_export: bool) -> Da
         upload = owned.find(session, FileRow, team, name, field="data.parent")
         return data_file(upload).model_copy(update={"name": ARCHIVE})
     job = owned.find(session, JobRow, team, name.removesuffix(":adapter"), field="data.parent")
+    if job.model_deleted_at is not None:
+        raise ParentError(retention.why_gone(job)).at("data.parent")
     stored = select(OutputRow).filter_by(job_id=job.id).order_by(OutputRow.position)
     if not (row := session.scalar(stored.where(OutputRow.path.in_([ARCHIVE, MODEL_LIST])))):
         raise nothing_published(job.id, job.state)

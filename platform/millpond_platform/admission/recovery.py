@@ -33,7 +33,7 @@ from millpond_platform.results.job import RecoveryPrice, State
 from millpond_platform.results.result import EARLY_STOP
 from millpond_platform.runs.checkpoints import Checkpoint, Checkpoints, names_by_step
 from millpond_platform.runs.output_manifest import StoredCheckpoint
-from millpond_platform.scheduler import deletion
+from millpond_platform.scheduler import deletion, quota, teams
 from millpond_platform.scheduler.documents import JobDocuments
 from millpond_platform.scheduler.job_folder import JobFolder
 from millpond_platform.scheduler.metric_events import is_skipped
@@ -64,10 +64,10 @@ def recover(
         source = owned.find(session, JobRow, caller.team, job_id)
         spec, planned, _ = JobDocuments.read(session, source.id)
         inputs = list(session.scalars(select(InputRow.path).filter_by(job_id=source.id)))
+        spec = teams.with_default_retention(session, caller.team, _under_new_caps(spec, request))
     if source.user != caller.user:
         message = f"Only {source.user}, who submitted {source.id}, may recover it. Ask them."
         raise RequestError("not_job_owner", message)
-    spec = _under_new_caps(spec, request)
     require_within_limits(spec.caps)
     if job := earlier_job(service, caller, wire):
         return job
@@ -104,6 +104,10 @@ def recover(
     options = Estimator(service, caller, left).ranked(offerings, spec)
 
     name, storage = new_id("job"), service.storage(caller.team)
+    if not planned.has_tokens_in(storage):
+        message = f"The base model or a reward model of {source.id} has been deleted. Submit anew."
+        raise ConflictError("data_deleted", message)
+    quota.check_room(service, caller.team, quota.bytes_to_write(planned, storage), quota.JOB_NEEDS)
     path, target = f"jobs/{name}", service.run_folder_of(caller.team, name)
     deletion.delete_if_orphaned(service, caller.team, path)
     try:

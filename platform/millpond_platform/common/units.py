@@ -1,11 +1,17 @@
 """Money, durations and sizes. Money is whole microdollars, so that sums are exact."""
 
 import math
+import re
 from decimal import Decimal
+
+from pydantic import ByteSize, TypeAdapter
+
+from millpond_platform.common.errors import InputError
 
 GIB = 1 << 30
 
 _MICRO = 1_000_000
+_SIZE = re.compile(r"[0-9]{1,16}(\.[0-9]{1,6})? ?([KMGTP]i?)?B", re.IGNORECASE)
 
 _PHASE_NAMES = {
     "backbone_materialization": "Loading the model",
@@ -54,6 +60,22 @@ def duration(seconds: float | None) -> str:
     if seconds < 120:
         return f"{seconds:.{int(seconds < 10)}f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def file_size(count: int) -> str:
+    return ByteSize(count).human_readable(decimal=True, separator=" ")
+
+
+def exact_size(count: int) -> str:
+    """Formats a size so that `bytes_in` reads the same number back."""
+    return shown if bytes_in(shown := file_size(count), "") == count else f"{count} B"
+
+
+def bytes_in(size: str, label: str) -> int:
+    """Reads a size such as `500GB` or `1.5 TiB`. It refuses a number without a unit."""
+    if _SIZE.fullmatch(size := size.strip()):
+        return int(TypeAdapter(ByteSize).validate_python(size))
+    raise InputError(f"{label} is {size!r:.80}. Give a size with its unit, such as 500GB or 2TiB.")
 
 
 def price(amount: float | None) -> str:

@@ -44,6 +44,11 @@ _File = Annotated[str, Field(pattern=r"^(state|(weights|moments)-\d+)\.safetenso
 _Format = Literal["millpond.checkpoint.v1", "millpond.checkpoint.v2"]
 
 
+def most_at_once(*, is_full: bool) -> int:
+    """Counts the checkpoints that a run may have: the last ones, the best, and one being saved."""
+    return (_KEPT_MODELS if is_full else _KEPT_ADAPTERS) + 2
+
+
 class _Header(Document):
     """The fields that a manifest of any version has."""
 

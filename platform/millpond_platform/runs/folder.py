@@ -38,7 +38,7 @@ from millpond_platform.system.storage import Storage
 NODE_LABEL = "ray.io/node-id"
 _RUN, _RESULT, _METRICS = "run.json", "result.json", "metrics.jsonl"
 _TRAIN, _HELD_OUT = "tokens/train.arrow", "tokens/held-out.arrow"
-_TEMPLATE, _PARENT = "tokens/chat_template.jinja", "tokens/parent.safetensors"
+_TEMPLATE, PARENT_FILE = "tokens/chat_template.jinja", "tokens/parent.safetensors"
 _OWN_NAMES = (_RUN, _RESULT, _METRICS, "checkpoints", "attempts", "tokens", "stop")
 _RAY_WORKING_DIRECTORY = "/runtime_resources/working_dir_files/"
 
@@ -163,7 +163,7 @@ class RunFolder:
                 self.storage.write(_HELD_OUT, held_out.to_arrow())
                 self.storage.write(_TEMPLATE, template.encode())
                 if parent:
-                    self.storage.write(_PARENT, parent)
+                    self.storage.write(PARENT_FILE, parent)
                 self.storage.write(_RUN, run.to_json())
             except BaseException:
                 self.storage.remove_folder("tokens")  # or the same command could not be run again
@@ -245,7 +245,7 @@ class RunFolder:
         return self._pinned_file(_TEMPLATE, plan.base_model.chat_template_hash).decode()
 
     def parent(self, plan: Plan) -> Weights:
-        return load(self._pinned_file(_PARENT, plan.parent.sha256)) if plan.parent else {}
+        return load(self._pinned_file(PARENT_FILE, plan.parent.sha256)) if plan.parent else {}
 
     def verify(self, plan: Plan) -> None:
         """Reads the stored files, so that damage is reported before any worker starts."""

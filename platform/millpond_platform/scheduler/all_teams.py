@@ -20,6 +20,7 @@ def page_of_jobs(
 ) -> tuple[list[JobRow], str | None]:
     """Returns a page of one team's jobs or of all teams', newest first, and the next cursor."""
     query = select(JobRow).order_by(JobRow.number.desc()).limit(limit + 1)
+    query = query.where(JobRow.deleted_at.is_(None))
     if team is not None:
         query = query.where(JobRow.team == team)
     if only_unfinished:
@@ -36,6 +37,7 @@ def cancel(service: Service, operator: Caller, id_or_prefix: str) -> JobRow:
     """Cancels any team's job. Names repeat across teams, so it takes only an id or its prefix."""
     prefix = f"job-{id_or_prefix.removeprefix('job-')}"
     query = select(JobRow.id, JobRow.team).where(JobRow.id.startswith(prefix, autoescape=True))
+    query = query.filter_by(deleted_at=None)
     found = service.database.rows(query.limit(2)) if len(prefix) >= _MIN_PREFIX else []
     if not found:
         raise NotFoundError.of("job", id_or_prefix)

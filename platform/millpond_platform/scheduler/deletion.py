@@ -31,6 +31,7 @@ from millpond_platform.store.tables import (
     UploadRow,
 )
 
+ERASE = "erase/"  # starts the path of a deletion that `erasure` carries out
 _FILES = "files/"
 _SECONDS_BETWEEN_TRIES = 60
 _SECONDS_UNTIL_ORPHANED = 3600
@@ -40,16 +41,28 @@ _MAX_EXPIRED_AT_ONCE = 100
 def delete_file(service: Service, team: str, name: str) -> None:
     """Deletes an upload. On return, only an unfinished job still has its rows."""
     now, path = time.time(), _FILES + name
-    with _locked(service) as session:
-        row = owned.find(session, FileRow, team, name)
-        _drop(session, row, path, now, due_at=now + _SECONDS_BETWEEN_TRIES)
+    with locked(service) as session:
+        drop_file(session, owned.find(session, FileRow, team, name), now)
     try:
-        _purge_file(service, team, path, now)
+        purge_file(service, team, path, now)
     except OSError as error:
         raise ServiceError(
             f"{name} is deleted, but the storage cannot be used now, so its copies are still "
             "there. They will be deleted when the storage is back."
         ) from error
+    service.database.erase_remnants()
+
+
+def drop_file(session: Session, row: FileRow, now: float) -> None:
+    """Drops an upload's row. Call `purge_file` next, or the reconciler will."""
+    _drop(session, row, _FILES + row.id, now, due_at=now + _SECONDS_BETWEEN_TRIES)
+
+
+def schedule(
+    session: Session, team: str, path: str, now: float, seconds: float = _SECONDS_BETWEEN_TRIES
+) -> None:
+    """Has the reconciler carry out a deletion after that long."""
+    session.merge(DeletionRow(team=team, path=path, requested_at=now, due_at=now + seconds))
 
 
 def sweep(service: Service, now: float) -> None:
@@ -57,10 +70,11 @@ def sweep(service: Service, now: float) -> None:
     files = select(FileRow).where(FileRow.expires_at <= now).limit(_MAX_EXPIRED_AT_ONCE)
     uploads = select(UploadRow).where(UploadRow.expires_at <= now).limit(_MAX_EXPIRED_AT_ONCE)
     due = select(DeletionRow).where(DeletionRow.due_at <= now).order_by(DeletionRow.due_at).limit(1)
+    due = due.where(~DeletionRow.path.startswith(ERASE))
     with service.database.reading() as session:
         if not (session.scalar(files) or session.scalar(uploads) or session.scalar(due)):
             return
-    with _locked(service) as session:
+    with locked(service) as session:
         for file in session.scalars(files).all():
             _drop(session, file, _FILES + file.id, now, due_at=now)
         for upload in session.scalars(uploads.with_for_update()).all():
@@ -74,7 +88,8 @@ def sweep(service: Service, now: float) -> None:
             return
         deletion.due_at = now + _SECONDS_BETWEEN_TRIES  # one that fails holds up no other
     if kind == "files":
-        _purge_file(service, team, deletion.path, now)
+        purge_file(service, team, deletion.path, now)
+        service.database.erase_remnants()
         return
     service.storage(team).remove_folder(deletion.path)
     with service.database.writing() as session:
@@ -110,11 +125,13 @@ def reading_uploads(service: Service, team: str, paths: list[str]) -> Iterator[N
     finally:
         with service.database.reading() as session:
             for path in _deleted(session, team, paths):
-                _purge_file(service, team, path, time.time())
+                purge_file(service, team, path, time.time())
                 require_uploads(session, team, [path])
 
 
 def why_not_recoverable(job: JobRow) -> str | None:
+    if job.model_deleted_at is not None:
+        return f"The model of {job.id} has been deleted, with its checkpoints. Submit a new job."
     if job.data_deleted_at is None:
         return None
     return (
@@ -139,7 +156,7 @@ def drop_unused_tokens(session: Session, service: Service, team: str) -> None:
 
 
 @contextmanager
-def _locked(service: Service) -> Iterator[Session]:
+def locked(service: Service) -> Iterator[Session]:
     """Opens a transaction during which no job is admitted or ends."""
     with service.database.writing() as session:
         read_lease(session, lock=True)
@@ -157,7 +174,7 @@ def _deleted(session: Session, team: str, paths: Iterable[str]) -> list[str]:
     return [_FILES + name for name in sorted(names.difference(kept))]
 
 
-def _purge_file(service: Service, team: str, path: str, now: float) -> None:
+def purge_file(service: Service, team: str, path: str, now: float) -> None:
     """Removes a dropped upload and its copies, and then ends or postpones its deletion."""
     _remove_content(service, team, path.removeprefix(_FILES))
     service.sandbox.remove_abandoned(now)
@@ -165,7 +182,7 @@ def _purge_file(service: Service, team: str, path: str, now: float) -> None:
         finished = [job for job in _jobs_using(session, team, path) if State(job.state).is_terminal]
     for job in finished:
         _purge_job(service, job, path, now)
-    with _locked(service) as session:
+    with locked(service) as session:
         drop_unused_tokens(session, service, team)
         if not (deletion := session.get(DeletionRow, (team, path))):
             return
@@ -192,6 +209,8 @@ def _remove_content(service: Service, team: str, name: str) -> None:
         upload = session.scalar(select(UploadRow).filter_by(file_id=name))
     if upload:
         storage.remove_folder(parts_folder(upload))
+        with service.database.writing() as session:  # it has the file's name
+            session.execute(delete(UploadRow).filter_by(id=upload.id))
 
 
 def _jobs_using(session: Session, team: str, path: str) -> list[JobRow]:
@@ -202,7 +221,8 @@ def _jobs_using(session: Session, team: str, path: str) -> list[JobRow]:
 def _purge_job(service: Service, job: JobRow, path: str, now: float) -> None:
     name, inputs = path.removeprefix(_FILES), delete(InputRow).filter_by(job_id=job.id)
     with service.database.reading() as session:
-        documents = session.get_one(JobDocumentsRow, job.id)
+        if not (documents := session.get(JobDocumentsRow, job.id)):  # it was deleted meanwhile
+            return
     parent = documents.spec["data"].get("parent")
     if parent and parent["id"] == name:  # it holds no rows, and is part of the job's own adapter
         with service.database.writing() as session:
@@ -212,11 +232,12 @@ def _purge_job(service: Service, job: JobRow, path: str, now: float) -> None:
     has_replies = has_samples or METHODS[cast(MethodName, job.method)].samples
     has_replies |= bool(job.rows_to_score)
     redacted = redact_folder(service.run_folder(job).storage, has_replies=has_replies)
-    with _locked(service) as session:
+    with locked(service) as session:
         journal = Journal.if_unchanged(session, job, now)
         if session.get(InputRow, (job.id, path)):
             journal.job.data_deleted_at = journal.job.data_deleted_at or now
             message = f"{name} was deleted, and with it this job's tokens and its replies' texts."
             journal.add_event("retention", message, {"fileId": name})
+        journal.job.stored_bytes = None
         reissue_receipt(journal, redacted)
         session.execute(inputs.where((InputRow.path == path) | InputRow.path.like("tokens/%")))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-from sqlalchemy import func, select, union
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from millpond_platform.common.errors import NotFoundError, RequestError
@@ -42,8 +42,8 @@ def settle(session: Session, job: JobRow) -> None:
 
 
 def require_known_team(session: Session, team: str) -> None:
-    """Refuses a team that has no key or balance, so that a mistyped name makes no new team."""
-    known = list(session.scalars(union(select(KeyRow.team), select(BalanceRow.team))))
+    """Refuses a team that has no key, so that a mistyped name makes no new team."""
+    known = list(session.scalars(select(KeyRow.team).distinct()))
     if team not in known:
         guess = "".join(f" Did you mean {one}?" for one in get_close_matches(team, known, 1))
         raise NotFoundError(

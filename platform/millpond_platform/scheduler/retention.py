@@ -43,10 +43,21 @@ def deletion_time(job: JobRow) -> float | None:
     return job.completed_at + min(max(job.retention_days, _MIN_DAYS), _MAX_DAYS) * _SECONDS_PER_DAY
 
 
-def is_kept(job: JobRow, now: float) -> bool:
-    """Returns whether the job's data is still kept. It checks the date, as a sweep may be late."""
+def has_expired(job: JobRow, now: float) -> bool:
+    """Returns whether the job's retention is over. It checks the date, as a sweep may be late."""
     due_at = deletion_time(job)
-    return due_at is None or (job.delete_at is not None and due_at > now)
+    return due_at is not None and (job.delete_at is None or due_at <= now)
+
+
+def is_kept(job: JobRow, now: float) -> bool:
+    """Returns whether the job's weights have neither expired nor been deleted."""
+    return job.model_deleted_at is None and not has_expired(job, now)
+
+
+def why_gone(job: JobRow) -> str:
+    if job.model_deleted_at is not None:
+        return f"The model of {job.id} has been deleted. Train it again."
+    return f"{job.id} was deleted, as its retentionDays asked. Train it again."
 
 
 def schedule_deletion(journal: Journal) -> None:
@@ -80,7 +91,8 @@ def sweep(service: Service, lease: Lease, now: float) -> None:
     with lease.writing() as session:
         journal = Journal.if_unchanged(session, seen, now)
         forget_graders(journal)
-        if _release_inputs(session, storage, journal.job, now):
+        journal.job.stored_bytes = None
+        if release_inputs(session, storage, journal.job, now):
             journal.job.delete_at = None
             message = "Its data and artifacts were deleted, as retentionDays asks."
             if heir:
@@ -122,7 +134,7 @@ def not_exportable(job_id: str) -> RequestError:
     )
 
 
-def _release_inputs(session: Session, storage: Storage, job: JobRow, now: float) -> bool:
+def release_inputs(session: Session, storage: Storage, job: JobRow, now: float) -> bool:
     """Deletes the inputs that no other job has. Returns False if a preparation needs one."""
     waiting = select(PreparationRow.submission).filter_by(team=job.team, state="prepared")
     prepared = json.dumps(list(session.scalars(waiting)))
@@ -138,7 +150,7 @@ def _release_inputs(session: Session, storage: Storage, job: JobRow, now: float)
             session.execute(delete(BundleRow).filter_by(team=job.team, manifest_hash=_name(row)))
         elif row.path.startswith("jobs/"):  # a model, which its own job's sweep deletes
             owner = owned.find(session, JobRow, job.team, row.path.split("/")[1])
-            if row.path not in needed and not is_kept(owner, now):
+            if row.path not in needed and has_expired(owner, now):
                 owner.delete_at = now
         elif row.path not in needed:
             storage.remove(row.path)

@@ -1,7 +1,8 @@
 """Opens SQLite or PostgreSQL, brings its tables up to date, and hands out transactions."""
 
+import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.orm import Session
 
 from millpond_platform.common.errors import InputError, ServiceError
+from millpond_platform.store.deleted_teams import refuse_if_deleted
+from millpond_platform.store.tables import Owned
 from millpond_platform.system.bucket import impatiently
 from millpond_platform.system.settings import make_private_database
 
@@ -27,6 +30,10 @@ _TIMED_OUT = ("25P03", "55P03", "57014")  # PostgreSQL's codes for the last thre
 _MIGRATION_LOCK = 0x6D696C6C
 _CONNECTIONS = 10
 _MORE_READERS = 40
+_MAX_REBUILT_BYTES = 64 << 20  # since a rebuild keeps every other writer waiting
+_ERASING_SECONDS = 2
+
+event.listen(Owned, "before_insert", refuse_if_deleted, propagate=True)
 
 
 class Database:
@@ -62,6 +69,22 @@ class Database:
                     "The database is busy: a transaction has taken too long. Try again."
                 ) from error
             raise
+
+    def erase_remnants(self) -> bool:
+        """Takes deleted rows' bytes out of SQLite's files. It returns False if they are too busy.
+
+        secure_delete zeroes a deleted row, but not its copies in the log or in a page that split.
+        """
+        if not self.is_local:
+            return True
+        file = Path(str(self.engine.url.database))
+        with closing(sqlite3.connect(file, timeout=_ERASING_SECONDS)) as connection:
+            try:
+                if file.stat().st_size <= _MAX_REBUILT_BYTES:
+                    connection.execute("VACUUM")
+                return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+            except sqlite3.OperationalError:
+                return False
 
     def upgrade(self, to: str = "head") -> None:
         """Runs any pending migrations. Several processes may call this at once."""
@@ -161,3 +184,4 @@ def _tune_postgres(connection: Any, _: Any) -> None:
 def _tune_sqlite(connection: Any, _: Any) -> None:
     connection.execute("PRAGMA journal_mode=WAL")  # so that reads never wait for a write
     connection.execute("PRAGMA foreign_keys=ON")
+    connection.execute("PRAGMA secure_delete=ON")

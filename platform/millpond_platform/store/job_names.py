@@ -20,6 +20,7 @@ def named_job(session: Session, team: str, name: str, field: str | None = None) 
     if start := _ID_START.fullmatch(name):
         matches.append(JobRow.id.startswith(f"job-{start[1]}"))
     query = select(JobRow, func.count().over()).where(JobRow.team == team, or_(*matches))
+    query = query.where(JobRow.deleted_at.is_(None))
     found = session.execute(query.order_by(JobRow.number.desc()).limit(_MAX_LISTED)).all()
     if not found:
         message = (

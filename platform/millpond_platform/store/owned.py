@@ -21,7 +21,7 @@ _SHOWN = select(
         "recovery", "kind", "method", "parameterization", "qualify_groups", "steps_skipped",
         "rows_to_score", "rows_scored",
     ],
-).where(_JOBS.team == bindparam("team"))  # fmt: skip
+).where(_JOBS.team == bindparam("team"), _JOBS.deleted_at.is_(None))  # fmt: skip
 _ONE = _SHOWN.where(_JOBS.id == bindparam("id"))
 _PAGE = _SHOWN.where(_JOBS.number < bindparam("before"))
 _PAGE = _PAGE.order_by(_JOBS.number.desc()).limit(bindparam("limit"))
@@ -38,10 +38,15 @@ class Paging(NamedTuple):
     newest_first: bool = True
 
 
+def _of(table: type[Owned], team: str) -> ColumnElement[bool]:
+    is_its = table.team == team
+    return is_its & JobRow.deleted_at.is_(None) if table is JobRow else is_its
+
+
 def first(
     session: Session, table: type[_Row], team: str, *conditions: Any, lock: bool = False
 ) -> _Row | None:
-    query = select(table).where(table.team == team, *conditions).order_by(table.number).limit(1)
+    query = select(table).where(_of(table, team), *conditions).order_by(table.number).limit(1)
     return session.scalar(query.with_for_update() if lock else query)
 
 
@@ -58,6 +63,8 @@ def find(
     row = session.scalar(query.with_for_update() if lock else query)
     if row is None or row.team != team:
         raise NotFoundError.of(table.__tablename__.removesuffix("s"), name, field)
+    if isinstance(row, JobRow) and row.deleted_at is not None:
+        raise NotFoundError("job_not_found", f"{name} has been deleted.", field)
     return row
 
 
@@ -75,9 +82,10 @@ def page(
     session: Session, table: type[_Row], team: str, paging: Paging, *filters: ColumnElement[bool]
 ) -> tuple[list[_Row], str | None]:
     """Returns a page of rows and the next cursor. Rows that are added meanwhile shift nothing."""
-    query = select(table).where(table.team == team, *filters)
+    query = select(table).where(_of(table, team), *filters)
     if paging.after is not None:
-        if not (last := first(session, table, team, table.id == paging.after)):
+        # It may be a job that has been deleted since.
+        if not (last := session.scalar(select(table).filter_by(team=team, id=paging.after))):
             raise invalid_cursor(paging.after_field)
         beyond = table.number < last.number if paging.newest_first else table.number > last.number
         query = query.where(beyond)
@@ -97,10 +105,11 @@ def shown_page(
     database: Database, team: str, limit: int, cursor: str | None, project: str | None = None
 ) -> tuple[list[JobRow], str | None]:
     """Returns a page of jobs, newest first, and the next cursor."""
-    try:
-        before = _PAST_EVERY_NUMBER if cursor is None else shown_job(database, team, cursor).number
-    except NotFoundError:
-        raise invalid_cursor("cursor") from None
+    before = _PAST_EVERY_NUMBER
+    if cursor is not None:  # which may be a job that has been deleted since
+        if not (last := database.rows(select(JobRow.number).filter_by(team=team, id=cursor))):
+            raise invalid_cursor("cursor")
+        before = last[0].number
     query = _PAGE if project is None else _PROJECT_PAGE
     rows = database.rows(query, team=team, before=before, limit=limit + 1, project=project)
     return cast(list[JobRow], rows[:limit]), rows[-2].id if len(rows) > limit else None

@@ -83,6 +83,19 @@ class KeyRow(Owned):
     expires_at: Mapped[float | None] = mapped_column(default=None)
 
 
+class TeamRow(Table):
+    """The operator's settings for a team, and its deletion. A team needs only a key to exist."""
+
+    __tablename__ = "teams"
+
+    team: Mapped[_Key]
+    retention_days: Mapped[int | None] = mapped_column(default=None)
+    retention_since: Mapped[float | None] = mapped_column(default=None)
+    quota_bytes: Mapped[_Big | None] = mapped_column(default=None)
+    deleting_since: Mapped[float | None] = mapped_column(default=None)
+    deleted_at: Mapped[float | None] = mapped_column(default=None)  # the last team of this name
+
+
 class SignInRow(Table):
     """A browser that is signed in to the console. Signing out deletes the row."""
 
@@ -102,6 +115,7 @@ class FileRow(Owned):
     size: Mapped[_Big]
     sha256: Mapped[str]
     expires_at: Mapped[float | None] = mapped_column(default=None)
+    released_at: Mapped[float | None] = mapped_column(default=None)  # by a job that was deleted
 
 
 class UploadRow(Owned):
@@ -241,6 +255,12 @@ class JobRow(Owned):
     rows_to_score: Mapped[int] = mapped_column(default=0)  # an evaluation plans no step either
     rows_scored: Mapped[int] = mapped_column(default=0)
     sweep_id: Mapped[str | None] = mapped_column(default=None)
+    # A deleted job's row stays for the ledger. Whatever shows jobs leaves it out, as `owned` does.
+    deleted_at: Mapped[float | None] = mapped_column(default=None)
+    model_deleted_at: Mapped[float | None] = mapped_column(default=None)
+    reserved_bytes: Mapped[_Big | None] = mapped_column(default=None)  # the most that it may write
+    stored_bytes: Mapped[_Big | None] = mapped_column(default=None)  # None until it is measured
+    model_bytes: Mapped[_Big | None] = mapped_column(default=None)
 
 
 class SweepRow(Owned):

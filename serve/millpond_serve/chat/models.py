@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, exists, select
 from sqlalchemy.orm import Session
 
-from millpond_platform.common.errors import NotFoundError
+from millpond_platform.common.errors import NotFoundError, RequestError
 from millpond_platform.results.adapter import ARCHIVE, WEIGHT_ENTRIES
 from millpond_platform.results.file_list import MODEL_LIST
 from millpond_platform.runs.checkpoints import names_by_step
@@ -159,13 +159,25 @@ def find_parent(service: Service, team: str, name: str) -> FoundModel:
     return _stored(service, *_named(service, team, name))
 
 
+def job_of_whole_model(service: Service, team: str, name: str) -> str:
+    """Returns the job whose model this is. It refuses a base model, and a single checkpoint."""
+    if not _NAME.fullmatch(name):
+        find_model(service, team, name)
+        fault = f"{name} is a base model, which is not your team's to delete."
+    elif (found := _named(service, team, name))[1] is None:
+        return found[0].job.id
+    else:
+        fault = "A checkpoint is deleted only with its model. Leave the step out, to delete both."
+    raise RequestError("invalid_request", fault, "model")
+
+
 def _stored(service: Service, described: DescribedJob, step: int | None) -> FoundModel:
     job, folder = described.job, service.run_folder(described.job)
     published = "model" if described.is_full else "adapter"
     if step is None and not described.has_adapter:
         fault = f"{job.id} is {job.state}, and has published no {published}. Name a job that has."
     elif not described.is_kept:
-        fault = f"{job.id} was deleted, as its retentionDays asked. Train it again."
+        fault = retention.why_gone(job)
     elif step is not None:
         if checkpoint := names_by_step(folder.storage).get(step):
             return FoundModel(described, described.as_model(step), checkpoint)

@@ -11,7 +11,7 @@ from millpond_platform.scheduler.service import Service
 from millpond_platform.store.keys import Caller
 from millpond_platform.system.redaction import without_paths
 from millpond_platform.wire.openai.chat import ChatRequest, Piece
-from millpond_serve.chat.models import ChatTarget
+from millpond_serve.chat.models import ChatTarget, find_model
 from millpond_serve.web.turns import Turns
 
 # Takes a model's key and a request. An error is yielded, because Ray would wrap a raised one.
@@ -46,6 +46,8 @@ class ChatQueue:
                     if piece is None:
                         return
                     if isinstance(piece, MillpondError):
+                        # A model that was deleted while the request waited is just not found.
+                        await asyncio.to_thread(find_model, self._service, team, found.model.id)
                         job_id = found.key.job_id
                         folder = job_id and self._service.run_folder_of(team, job_id)
                         piece.message = without_paths(piece.message, self._settings, folder)

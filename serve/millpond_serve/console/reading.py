@@ -124,8 +124,7 @@ def read_run(session: Session, job: JobRow) -> Run:
 def _metrics(session: Session, job: JobRow) -> dict[tuple[str, int], float]:
     """Returns values by name and step, since a retry repeats some. A recovery has its source's."""
     found: dict[tuple[str, int], float] = {}
-    if job.recovery:
-        source = owned.find(session, JobRow, job.team, job.recovery["sourceJobId"])
+    if job.recovery and (source := _source_of(session, job)):
         last = job.recovery["completedGroups"]
         found = {key: value for key, value in _metrics(session, source).items() if key[1] <= last}
     events = select(EventRow.data).filter_by(job_id=job.id, type="metric")
@@ -140,9 +139,15 @@ def _metrics(session: Session, job: JobRow) -> dict[tuple[str, int], float]:
     return found
 
 
+def _source_of(session: Session, job: JobRow) -> JobRow | None:
+    """Returns the job that this one was recovered from, unless that has been deleted."""
+    name = job.recovery and job.recovery["sourceJobId"]
+    return owned.first(session, JobRow, job.team, JobRow.id == name) if name else None
+
+
 def read_data(session: Session, job: JobRow) -> Data:
-    while job.recovery:  # which was never checked itself, so it has no notes
-        job = owned.find(session, JobRow, job.team, job.recovery["sourceJobId"])
+    while source := _source_of(session, job):  # a recovery was never checked, so it has no notes
+        job = source
     spec, planned, _ = JobDocuments.read(session, job.id)
 
     def names(files: tuple[DataFile, ...]) -> list[str]:

@@ -12,7 +12,14 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from millpond_platform.common.documents import timestamp
 from millpond_platform.common.errors import MillpondError
-from millpond_platform.common.units import dollars, duration, phase_name, price
+from millpond_platform.common.units import (
+    dollars,
+    duration,
+    exact_size,
+    file_size,
+    phase_name,
+    price,
+)
 from millpond_platform.results.comparison import FIGURE_NAMES
 from millpond_platform.spec.graders import GRADER_KINDS
 from millpond_platform.spec.methods import METHODS, training_title
@@ -84,6 +91,8 @@ _TEMPLATES.filters |= {
     "badge": badge,
     "dollars": dollars,
     "duration": duration,
+    "exact_size": exact_size,
+    "file_size": file_size,
     "grouped": "{:,}".format,
     "loss": "{:.4f}".format,
     "method_title": lambda run: training_title(run.method, is_full=run.is_full),

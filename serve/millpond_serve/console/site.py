@@ -17,7 +17,7 @@ from millpond_serve.console.auth import (
 )
 from millpond_serve.console.forms import Posted, texts, verified_form
 from millpond_serve.console.rendering import Refusal, redirect, render
-from millpond_serve.console.routes import all_teams, job, job_list, new_job, sweep
+from millpond_serve.console.routes import all_teams, holdings, job, job_list, new_job, sweep, teams
 from millpond_serve.web.routing import ASSETS, HOME
 
 _router = APIRouter()
@@ -27,7 +27,7 @@ _OWN_PAGE = re.compile(rf"{HOME}(/[\w-]+)*(\?[!-~]*)?", re.ASCII)
 
 def add_console(api: FastAPI) -> None:
     api.mount(ASSETS, StaticFiles(packages=[(__package__, "assets")]))
-    routers = (one.router for one in (job_list, job, sweep, new_job, all_teams))
+    routers = (one.router for one in (job_list, job, sweep, new_job, holdings, all_teams, teams))
     for router in (*routers, _router):
         api.include_router(router, dependencies=[Depends(verified_form)], include_in_schema=False)
 

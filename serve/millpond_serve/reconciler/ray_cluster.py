@@ -32,6 +32,7 @@ from millpond_platform.scheduler.lifecycle import Observation, RayJob
 from millpond_platform.store.tables import JobRow
 from millpond_platform.system.settings import ServiceSettings
 from millpond_train.cluster.inventory import InventoryReader
+from millpond_train.node_internals import job_logs
 
 _SECONDS_FOR_A_WARM_NODE = 0.2
 SECONDS_TO_END = 40  # the driver gives a step 30 to end and be saved
@@ -144,6 +145,17 @@ class RayCluster:
 
     def end(self, group_id: str) -> None:
         self._jobs.stop_job(group_id)
+
+    def forget(self, group_id: str) -> bool:
+        """Deletes Ray's record of a group and its logs on this node, unless it is still running."""
+        seen = self.observe(group_id)
+        if seen.ray_job is RayJob.ACTIVE:
+            return False
+        if seen.ray_job is RayJob.ENDED:
+            for log in job_logs(group_id, self._jobs.get_job_info(group_id).job_id):
+                log.unlink(missing_ok=True)
+            self._jobs.delete_job(group_id)
+        return True
 
     def _is_cleaned_up(self, ray_job_id: str) -> bool:
         address = self._jobs.get_address()

@@ -14,6 +14,7 @@ from millpond_platform.pricing.offerings import Inventory
 from millpond_platform.results.job import State
 from millpond_platform.runs.output_manifest import ManifestWriter
 from millpond_platform.scheduler import deletion, retention, uncovered
+from millpond_platform.scheduler.erasure import Eraser
 from millpond_platform.scheduler.queue import UNFINISHED, Queue, read_queue
 from millpond_platform.scheduler.service import Service
 from millpond_platform.store.journal import StaleJobError
@@ -55,6 +56,7 @@ class Reconciler:
         self.lease = Lease(service.database)
         self._groups = IdleGroups(service, self.lease, cluster, clock)
         self._for_job = partial(JobReconciler, service, self.lease, clock, manifests)
+        self._eraser = Eraser(service, cluster.forget)
         self._waiting_since: dict[str, float] = {}
 
     def tick(self) -> None:
@@ -100,6 +102,9 @@ class Reconciler:
             with _logging_errors("delete expired data"):
                 deletion.sweep(self._service, self._clock())
                 retention.sweep(self._service, self.lease, self._clock())
+        if self.lease.take(self._clock()):
+            with _logging_errors("finish a deletion"):
+                self._eraser.sweep(self._clock())
 
     def _record_idle_time(self, inventory: Inventory) -> None:
         with self._service.database.reading() as session:

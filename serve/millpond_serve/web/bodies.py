@@ -21,7 +21,7 @@ from millpond_serve.web.turns import Turns
 OTHER_VERSION = re.compile(r'vnd\.openpond.*;\s*version="?(?!2\b)\w', re.IGNORECASE)
 _JSON = re.compile(r"application/([\w.-]+\+)?json\s*(;|$)", re.IGNORECASE)
 _PART = re.compile("/v1/uploads/[^/]+/parts")
-_FORM_OVERHEAD = 64 << 10
+FORM_OVERHEAD = 64 << 10
 _PIECE_BYTES = 256 << 10
 _SMALL_BYTES = 1 << 20  # a body up to this size never waits for room
 _SHARES = 4  # a team may hold one such share of the bytes in flight
@@ -77,8 +77,8 @@ class BodyLimits:
         await request.enter_async_context(self._turns.turn(caller, size))
 
     def _rule(self, scope: Scope) -> _Rule:
-        path, file_bytes = scope["path"], self._settings.max_upload_bytes + _FORM_OVERHEAD
-        part_bytes = MAX_PART_BYTES + _FORM_OVERHEAD
+        path, file_bytes = scope["path"], self._settings.max_upload_bytes + FORM_OVERHEAD
+        part_bytes = MAX_PART_BYTES + FORM_OVERHEAD
         if path in ("/v1/files", UPLOADS):
             # The console's form has a training file, a held-out one and a template.
             most = 2 * file_bytes if path == UPLOADS else file_bytes
@@ -92,7 +92,7 @@ class BodyLimits:
         if _PART.fullmatch(path):
             return _Rule(part_bytes, False, "Send smaller parts.")
         if leads_to_console(path):
-            return _Rule(_FORM_OVERHEAD, False)
+            return _Rule(FORM_OVERHEAD, False)
         if path == "/v1/training/artifacts":
             return _Rule(LARGEST_ARTIFACT_BYTES)
         return _Rule(512 << 10 if path.startswith("/v1/model-projects") else _SMALL_BYTES)

@@ -29,6 +29,7 @@ _STATUSES = {
     "insufficient_funds": 402,
     "team_mismatch": 403,
     "operator_only": 403,
+    "storage_quota_exceeded": 403,
     "placement_owner_mismatch": 403,
     "not_job_owner": 403,
     "export_not_approved": 403,

@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from millpond_platform.common.errors import InputError, NotFoundError
+from millpond_platform.common.errors import ConflictError, InputError, NotFoundError
 from support.bucket import running_gcs
 from support.openpond import bundle, submission
 from support.rows import assistant, user, write_jsonl
@@ -53,6 +53,15 @@ def test_a_chain_of_jobs_from_a_whole_model_to_its_deletion(
     parent = trained(sums, model="tiny", full=True, retention_days=1)
     child = trained(pairs, method="dpo", resume_from=parent, retention_days=2)
     assert json.loads(client.metrics(child).splitlines()[0])["loss"] == pytest.approx(math.log(2))
+
+    for delete in (client.delete_job, client.delete_model):
+        with pytest.raises(ConflictError, match=f"is needed by {child}"):
+            delete(parent)
+    both = client.preview_deletion(parent, child)
+    assert [one.id for one in both] == [child, parent]
+    [held] = [one for one in client.files().jobs if one.id == parent]
+    assert held.used_by == [child]
+    assert held.model_bytes > storage.size(f"jobs/{parent}/model/model.safetensors")
 
     # Each door takes it, and only for this team, this model and what the operator still allows.
     output = next(one for one in client.outputs(parent).outputs if one.kind == "adapter")

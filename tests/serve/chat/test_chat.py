@@ -405,3 +405,24 @@ def test_the_command_and_a_fault_in_the_middle_of_a_stream(pond, jobs, ask, mill
         list(ask(stream=True))
     status, _, err = command(jobs[0].id)
     assert (status, "through no fault of yours" in err) == (1, True)
+
+
+def test_a_model_that_is_deleted_while_it_is_loaded_answers_no_more(pond, sums, ask, monkeypatch):
+    loaded, waiting = (
+        finish(pond, pond.ann.client.submit(sums, model="tiny", max_usd=1), seed) for seed in (7, 8)
+    )
+    stream = ask(loaded.id, max_tokens=4, stream=True)
+    pond.ann.openai.models.delete(loaded.id)
+    assert list(stream)[-1].choices[0].finish_reason
+
+    def overtaken(key):
+        pond.ann.client.delete_job(waiting.id)
+        return read(key)
+
+    read = pond.chat_engine._read
+    monkeypatch.setattr(pond.chat_engine, "_read", overtaken)
+    for job in (loaded, waiting):
+        with pytest.raises(openai.NotFoundError):
+            ask(job.id, max_tokens=1)
+    monkeypatch.undo()
+    assert ask(max_tokens=1).choices

@@ -254,7 +254,7 @@ def test_a_check_under_way_leaves_no_tokens(is_killed, pond, secret, leaks, monk
         for path, content in written.items():
             path.write_bytes(content)
         if is_killed:
-            monkeypatch.setattr(deletion, "_purge_file", lambda *_: None)
+            monkeypatch.setattr(deletion, "purge_file", lambda *_: None)
         return planned
 
     monkeypatch.setattr(pond.service.sandbox, "run", overtaken)

@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from millpond_platform.store.keys import revoke_key
-from support.openpond import control, preparation, project_save
+from support.openpond import bundle, control, preparation, project_save
 from support.service import refusal
 
 JOBS = "/v1/training/jobs"
@@ -56,9 +56,10 @@ def test_nothing_of_another_team_can_be_seen_or_touched(pond, tiny, sums):
     ids |= {"preparation_id": prepared["plan"]["id"], "model": job.id}
     ids["upload_id"] = ann.http.post("/v1/uploads", json={"filename": "a", "bytes": 1}).json()["id"]
     ids["evaluation_id"] = f"{job.id}:candidate"
+    ids["bundle_id"] = ann.ponder.training.stage_artifact(bundle(tiny))["artifactRef"]
     ids["file"] = "model.safetensors"
     for method, path in routes(pond):
-        url = path.format(**ids)
+        url = path.format(team="red", **ids)
         if path.startswith("/v1/millpond/operator/"):
             for member in (ann, cy):
                 assert refusal(member.http.request(method, url))[:2] == (403, "operator_only")
@@ -76,6 +77,7 @@ def test_nothing_of_another_team_can_be_seen_or_touched(pond, tiny, sums):
         elif method == "GET":
             seen = cy.http.get(url).text
             assert not [name for name in (*ids.values(), '"red"') if name in seen], path
+    assert cy.http.get("/v1/millpond/deletion-preview", params={"job": job.id}).status_code == 404
     draft = {"trainingFile": cy.client.upload(sums).id, "model": "tiny", "maximumSpendUsd": 1}
     others = dict.fromkeys(["trainingFile", "validationFile", "keptOutFile"], upload.id)
     others |= dict.fromkeys(["resumeFrom", "reuse"], job.id)

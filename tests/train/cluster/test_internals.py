@@ -34,6 +34,9 @@ os.sched_setaffinity(0, [min(cores)])
 assert node_internals.usable_cores() == 1
 os.sched_setaffinity(0, cores)
 
+from ray._private.node import Node
+assert callable(Node.get_logs_dir_path) and node_internals.worker._global_node is None
+
 from ray.scripts import scripts
 assert "get_ray_client_dependency_error" in scripts.start.callback.__wrapped__.__code__.co_names
 

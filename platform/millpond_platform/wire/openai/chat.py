@@ -215,6 +215,12 @@ class Completion(_Answer):
         return cls(model=model, choices=choices, usage=everything[-1].usage)
 
 
+class DeletedModel(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    deleted: bool = True
+
+
 class TunedModel(BaseModel):
     id: str
     object: Literal["model"] = "model"

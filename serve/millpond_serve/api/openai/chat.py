@@ -8,12 +8,20 @@ from contextlib import aclosing
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from millpond_platform.wire.openai.chat import ChatRequest, Chunk, Completion, Piece, TunedModel
+from millpond_platform.scheduler import job_deletion
+from millpond_platform.wire.openai.chat import (
+    ChatRequest,
+    Chunk,
+    Completion,
+    DeletedModel,
+    Piece,
+    TunedModel,
+)
 from millpond_platform.wire.openai.common import Page
 from millpond_serve.chat import models
 from millpond_serve.chat.queue import ChatQueue
 from millpond_serve.web.errors import error_response
-from millpond_serve.web.routing import Calling, Router, reply
+from millpond_serve.web.routing import Calling, Router, reply, slow
 
 router = Router(prefix="/v1", tags=["OpenAI's"])
 
@@ -33,6 +41,15 @@ def list_models(call: Calling) -> Page[TunedModel]:
 @router.get("/models/{model:path}")
 def get_model(call: Calling, model: str) -> TunedModel:
     return models.find_model(call.service, call.team, model).model
+
+
+@router.delete("/models/{model:path}")
+@slow
+def delete_model(call: Calling, model: str) -> DeletedModel:
+    """Deletes a job's weights and checkpoints. The job stays, with its scores and its data."""
+    job_id = models.job_of_whole_model(call.service, call.team, model)
+    job_deletion.delete_model(call.service, call.team, job_id)
+    return DeletedModel(id=model)
 
 
 @router.post("/chat/completions", response_model=Completion)

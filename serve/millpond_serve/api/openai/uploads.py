@@ -10,6 +10,7 @@ from anyio import to_thread
 
 from millpond_platform.admission import inputs
 from millpond_platform.common.errors import ConflictError, RequestError
+from millpond_platform.scheduler import quota
 from millpond_platform.scheduler.deletion import parts_folder
 from millpond_platform.scheduler.service import Service
 from millpond_platform.store import owned
@@ -42,7 +43,9 @@ def create_upload(call: Calling, body: UploadRequest) -> Upload:
         expires_at=now + _IDLE_SECONDS,
         file_seconds=body.kept_seconds,
     )
+    quota.check_room(call.service, call.team, row.size, f"{name} takes")
     with call.service.database.writing() as session:
+        quota.require_room(session, call.team, row.size, f"{name} takes")
         session.add(row)
     return _view(row)
 

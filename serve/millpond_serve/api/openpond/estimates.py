@@ -8,7 +8,7 @@ from typing import Any
 from millpond_platform.admission.admit import ValidatedJob, require_team
 from millpond_platform.admission.estimator import Estimator, caps_of
 from millpond_platform.common.documents import timestamp
-from millpond_platform.common.errors import InputError
+from millpond_platform.common.errors import ConflictError, InputError
 from millpond_platform.common.text import counted
 from millpond_platform.common.units import assumed_price, cap_for, cost, dollars, duration
 from millpond_platform.pricing import timing
@@ -17,8 +17,11 @@ from millpond_platform.pricing.offerings import SIMULATED, Offering, runtime_has
 from millpond_platform.pricing.options import Option
 from millpond_platform.pricing.span import Span
 from millpond_platform.pricing.timing import Part
+from millpond_platform.scheduler import quota, retention
 from millpond_platform.scheduler.service import Service, read_inventory
+from millpond_platform.store import owned
 from millpond_platform.store.keys import Caller
+from millpond_platform.store.tables import JobRow
 from millpond_platform.wire.native import Quote, QuotedOffering
 from millpond_platform.wire.openpond.estimate import (
     ConfigurationSource,
@@ -44,6 +47,7 @@ def quote_job(
     pick = estimator.ranked(validated.offerings, validated.spec)[0]
     with service.database.reading() as session:
         offerings = read_inventory(session).offerings
+    no_room = quota.warnings(service, caller.team, validated.planned)
     return Quote(
         estimate=_estimate(service, request, validated, estimator, pick),
         tokens=pick.work.tokens,
@@ -52,7 +56,7 @@ def quote_job(
         reference_tokens=round(pick.work.reference.tokens),
         sources=validated.planned.plan.sources,
         offerings=[_quoted(offering, validated, estimator, pick) for offering in offerings],
-        notes=[*validated.notes, *_cap_warnings(validated, pick)],
+        notes=[*validated.notes, *_cap_warnings(validated, pick), *no_room],
     )
 
 
@@ -64,6 +68,10 @@ def _validated(service: Service, team: str, request: EstimateRequest) -> Validat
     if isinstance(source, PreparationSource):
         with service.database.reading() as session:
             row = preparations.find_preparation(session, team, source.id, source, "submitted")
+            job = row.job_id and owned.find(session, JobRow, team, row.job_id)
+        if job and retention.has_expired(job, time.time()):  # its graders went with its data
+            message = f"Retention has deleted the data of its job, {job.id}. Prepare a new one."
+            raise ConflictError("data_deleted", message, "source.id")
         submission = Submission.model_validate(row.submission)
     else:
         submission = source.submission

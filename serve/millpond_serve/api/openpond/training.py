@@ -12,6 +12,7 @@ from sqlalchemy.exc import IntegrityError
 from millpond_platform.common.documents import timestamp
 from millpond_platform.common.units import GIB, dollars
 from millpond_platform.pricing.offerings import Offering, image_digest, runtime_hash
+from millpond_platform.scheduler import quota
 from millpond_platform.scheduler.queue import Occupancy, read_queue
 from millpond_platform.scheduler.service import Service, read_inventory
 from millpond_platform.spec.recipe import MAX_RANK
@@ -95,6 +96,7 @@ def estimate(call: Calling, body: EstimateRequest) -> Estimate:
 
 
 def _stage(service: Service, caller: Caller, body: Path) -> StagedArtifact:
+    quota.check_room(service, caller.team, body.stat().st_size, "The bundle takes")
     with service.sandbox.turn(caller.team):
         work = partial(verify_and_store, body, service.storage(caller.team).location)
         kind, key, content_hash, manifest, contents = service.sandbox.run(work)
