@@ -10,6 +10,8 @@ import typer
 from millpond.cli.flags import switch
 from millpond.cli.remote import connect
 from millpond.cli.terminal import Terminal
+from millpond.client import Client
+from millpond.sweeps import sweep_named
 from millpond_platform.common.errors import ConflictError, NotFoundError, RequestError
 from millpond_platform.common.units import file_size
 from millpond_platform.results.holdings import HeldJob, HeldUpload, JobDeletion, some_ids
@@ -50,7 +52,7 @@ def delete(
     terminal: Terminal,
     names: Annotated[
         list[str],
-        typer.Argument(metavar="JOB_OR_UPLOAD...", help="Jobs' ids or names, and uploads' ids."),
+        typer.Argument(metavar="JOB_OR_UPLOAD...", help="Jobs, sweeps, or uploads' ids."),
     ],
     model_only: Annotated[
         bool, switch("--model-only", "Delete only the jobs' weights and checkpoints.")
@@ -67,7 +69,7 @@ def delete(
     if model_only and (upload_ids or cancel):
         message = "--model-only takes only jobs that have ended, and neither uploads nor --cancel."
         raise RequestError("invalid_request", message)
-    job_ids = [one for one in names if one not in upload_ids]
+    job_ids = [job for one in names if one not in upload_ids for job in _jobs_named(client, one)]
     plans = client.preview_deletion(*job_ids, model_only=model_only, keep_uploads=keep_uploads)
     for plan in plans:
         if not (plan.state.is_terminal or cancel):
@@ -95,6 +97,10 @@ def delete(
     if terminal.as_json:
         jobs, described = ([one.model_dump() for one in side] for side in (done, uploads))
         terminal.print_json({"jobs": jobs, "uploads": described})
+
+
+def _jobs_named(client: Client, name: str) -> list[str]:
+    return [job.id for job in sweep] if (sweep := sweep_named(client, name)) else [name]
 
 
 def _report(terminal: Terminal, what: str) -> None:

@@ -35,6 +35,7 @@ from millpond_platform.store.tables import (
     LogRow,
     OutputRow,
     PreparationRow,
+    SweepRow,
 )
 
 JOB, MODEL = f"{deletion.ERASE}job/", f"{deletion.ERASE}model/"  # with an id, a deletion's path
@@ -108,6 +109,8 @@ def strike_out(session: Session, job: JobRow, now: float) -> None:
     job.recovery = job.recovery and job.recovery | {"resourceApproval": None}
     job.deleted_at, job.delete_at, job.stored_bytes, job.reserved_bytes = now, None, None, 0
     job.version += 1  # so that a sweep which has read the job gives up
+    if job.sweep_id:
+        _leave_sweep(session, job, job.sweep_id)
     deletion.schedule(session, job.team, JOB + job.id, now)
 
 
@@ -244,6 +247,14 @@ def _take_from_evaluations(session: Session, service: Service, job: JobRow) -> N
             own = delete(InputRow).filter_by(job_id=one.id)
             session.execute(own.where(InputRow.path.like("tokens/%.safetensors")))
             one.stored_bytes = None
+
+
+def _leave_sweep(session: Session, job: JobRow, sweep_id: str) -> None:
+    """Takes the job's settings out of its sweep, which is deleted with its last job."""
+    sweep = owned.find(session, SweepRow, job.team, sweep_id)
+    sweep.points = {name: point for name, point in sweep.points.items() if name != job.id}
+    if not sweep.points:
+        session.delete(sweep)
 
 
 def _release_model(session: Session, job: JobRow) -> None:

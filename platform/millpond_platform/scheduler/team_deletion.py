@@ -35,7 +35,7 @@ TEAM, LEFTOVERS = f"{deletion.ERASE}team", f"{deletion.ERASE}leftovers"  # delet
 EMPTIED = (
     *(tables.FileRow, tables.UploadRow, tables.BundleRow, tables.InputRow, tables.PlanRow),
     *(tables.ProjectRow, tables.SaveRow, tables.PreparationRow, tables.FineTuningRow),
-    tables.TimingRow,
+    *(tables.SweepRow, tables.TimingRow),
 )
 _SECONDS_BETWEEN_TRIES = 2
 

@@ -117,6 +117,7 @@ def sweep_view(session: Session, sweep: SweepRow) -> SweepDetail:
                 **dict(named_view(job)), point=sweep.points[job.id], cap_usd=dollars(job.spend_cap)
             )
             for job in jobs
+            if job.deleted_at is None
         ],
     )
 

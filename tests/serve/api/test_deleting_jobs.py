@@ -12,7 +12,7 @@ from millpond import ConflictError, InputError, NotFoundError
 from millpond_platform.scheduler import job_deletion
 from millpond_platform.system.storage import Storage
 from support.openpond import bundle, control, preparation, project_save, recipe, submission
-from support.remnants import GRADER, JOB, MARKER, Killed, finish, marked_job, remnants
+from support.remnants import GRADER, JOB, MARKER, Killed, finish, marked_data, marked_job, remnants
 from support.service import refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the package calls fine-tuning
@@ -212,3 +212,21 @@ def test_the_console_asks_first_and_checks_its_token(pond, sums, visit):
         assert console.send(page, route, keepUploads="on").status == 200
         assert client.files().team.used_bytes < before.team.used_bytes
     assert "Your team has no uploads" in console.get("/console/files").text
+
+
+def test_a_sweep_keeps_its_sum_and_goes_with_its_last_job(pond, tmp_path, millpond, monkeypatch):
+    monkeypatch.setenv("MILLPOND_URL", pond.url)
+    monkeypatch.setenv("MILLPOND_API_KEY", pond.ann.key)
+    client = pond.ann.client
+    first, second = sweep = client.sweep(marked_data(tmp_path), [0.01, 0.02], **JOB)
+    for job in sweep:
+        finish(pond, job)
+    route = f"/v1/millpond/sweeps/{sweep.id}"
+    before = pond.ann.http.get(route).json()
+    client.delete_job(first)
+    after = pond.ann.http.get(route).json()
+    assert [one["job"]["id"] for one in after["jobs"]] == [second.id]
+    assert after["spendUsd"] == before["spendUsd"] > 0
+    assert millpond("delete", sweep.id, "--yes")[:2] == (0, f"Deleted {second.id}.\n")
+    assert pond.ann.http.get(route).status_code == 404
+    assert remnants(pond) == []

@@ -29,7 +29,7 @@ def test_deleting_a_team_has_a_rule_for_every_table():
     """Add a new table to what `strike_out` or `team_deletion.EMPTIED` deletes, and then here."""
     with_each_job = {"events", "logs", "outputs", "job_documents"}
     first = {"keys", "sign_ins", "idle_groups"}
-    of_the_ledger = {"jobs", "attempts", "balances"}
+    of_the_ledger = {"jobs", "attempts", "balances", "uncovered"}
     without_data = {"teams", "deletions", "leases", "secrets"}
     emptied = {table.__tablename__ for table in team_deletion.EMPTIED}
     assert {
