@@ -34,6 +34,7 @@ from millpond_platform.runs.adapter_files import Adapter, read_archive
 from millpond_platform.runs.tuned_parent import read_tuned_parent
 from millpond_platform.spec.job import MODEL_FIELD, DataFile, JobSpec
 from millpond_platform.spec.recipe import Recipe
+from millpond_platform.spec.settings import SETTINGS
 from millpond_platform.system.redaction import without_paths
 from millpond_platform.system.sandbox import renew_time
 from millpond_platform.system.settings import ServiceSettings
@@ -191,6 +192,7 @@ class Checker(Observer):
             misfits=misfits,
             notes=tuple(self._notes),
             reward_models=self._reward_models,
+            fitted=_fitted(recipe, checked.recipe),
         )
         self._storage.write(planned.tokens_path(held_out=False), train.to_arrow())
         self._storage.write(planned.tokens_path(held_out=True), held_out.to_arrow())
@@ -198,6 +200,16 @@ class Checker(Observer):
         if planned.parent_path and inputs.parent:
             self._storage.write(planned.parent_path, inputs.parent)
         return planned
+
+
+def _fitted(asked: Recipe, checked: Recipe) -> tuple[str, ...]:
+    """Returns the settings that were left at their defaults, and that the check has changed."""
+    before, after = asked.model_dump(), checked.model_dump()
+    return tuple(
+        name
+        for name, one in SETTINGS.items()
+        if one.default == one.value_in(before) != one.value_in(after)
+    )
 
 
 def _with_model(recipe: Recipe, name: str) -> Recipe:

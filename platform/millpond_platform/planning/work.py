@@ -126,6 +126,7 @@ class PlannedJob(Document):
     misfits: dict[str, StoredMessage]  # why each other offering cannot run it
     notes: tuple[StoredMessage, ...]
     reward_models: tuple[str, ...] = omitted_at(())  # the paths of other jobs that hold them
+    fitted: tuple[str, ...] = omitted_at(())  # settings that the model or the parent decided
 
     def has_weights(self) -> bool:
         return ModelFiles(self.plan.base_model.id, Path(self.model_folder), None).has_weights()

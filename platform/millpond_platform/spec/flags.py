@@ -20,7 +20,7 @@ class Flag:
     default: Any = None  # for a field that the protocol requires, and that so has none of its own
     default_text: str = ""  # where the value itself would not be clear
     metavar: str | None = None
-    form: Literal["main", "more"] | None = "more"  # its place in the console's form
+    form: Literal["main", "more"] = "more"  # in the console's form, "more" is folded away
     shapes_result: bool = True  # comparisons and trackers list it
     methods: tuple[str, ...] = ()  # that it applies to, if not all
     needs_lora: bool = False

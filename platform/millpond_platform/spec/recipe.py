@@ -47,9 +47,7 @@ _lora = partial(Flag, group="lora", needs_lora=True)
 class BaseModelPin(Contract):
     id: Annotated[
         Name,
-        _data(
-            "Model", "The base model: a Hugging Face name, or a folder.", name="model", form=None
-        ),
+        _data("Model", "The base model: a Hugging Face name, or a folder.", name="model"),
     ]
     revision: Revision
     tokenizer_revision: Revision
@@ -101,7 +99,6 @@ class Lora(Contract):
             default=(ALL_LINEAR,),
             default_text="every linear layer but the head",
             metavar="A,B",
-            form=None,
         ),
     ]
 

@@ -32,7 +32,7 @@ _training = partial(Flag, group="training")
 _optimizer = partial(Flag, group="optimizer")
 _lora = partial(Flag, group="lora", needs_lora=True)
 _evaluation = partial(Flag, group="evaluation", shapes_result=False)
-_hardware = partial(Flag, group="hardware", form=None, shapes_result=False)
+_hardware = partial(Flag, group="hardware", shapes_result=False)
 
 
 class MoreUploads(Wire):
@@ -101,7 +101,6 @@ class RunOptions(OptimizerOptions, MethodOptions):
             "Adapter mode",
             "How training continues from a parent adapter.",
             default_text="residual_append",
-            form=None,
             shapes_result=False,
         ),
     ] = None
@@ -137,7 +136,6 @@ class RunOptions(OptimizerOptions, MethodOptions):
             "nf4 holds the base model in 4 bits (QLoRA). A parent adapter's is inherited.",
             default_text="none",
             shapes_result=True,
-            form="more",
             needs_lora=True,
         ),
     ] = None
@@ -155,7 +153,6 @@ class RunOptions(OptimizerOptions, MethodOptions):
             "How often to save a checkpoint.",
             default_text="every five minutes",
             metavar="STEPS",
-            form=None,
             shapes_result=False,
         ),
     ] = None
@@ -213,7 +210,7 @@ class RunOptions(OptimizerOptions, MethodOptions):
     ] = omitted_at(None)
     template_kwargs: Annotated[
         dict[str, Any],
-        _reading("Template variables", "The chat template's variables.", metavar="JSON", form=None),
+        _reading("Template variables", "The chat template's variables.", metavar="JSON"),
     ] = Field(default_factory=dict)
     chat_template: Annotated[
         Annotated[StrictStr, Field(min_length=1)] | None,
@@ -222,7 +219,6 @@ class RunOptions(OptimizerOptions, MethodOptions):
             "A Jinja file, or a model whose chat template to use.",
             default_text="the model's own",
             metavar="FILE_OR_MODEL",
-            form=None,
         ),
     ] = None
     prompt_column: Annotated[
@@ -243,7 +239,7 @@ class RunOptions(OptimizerOptions, MethodOptions):
     ] = None
     skip_bad_rows: Annotated[
         StrictBool,
-        _reading("Leave out bad rows", "Train without the rows that cannot be used.", form=None),
+        _reading("Leave out bad rows", "Train without the rows that cannot be used."),
     ] = False
     more_uploads: MoreUploads | None = None
     sources: dict[Side, tuple[UploadedSource, ...]] | None = omitted_at(None)  # among the uploads

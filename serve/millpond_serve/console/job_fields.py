@@ -1,5 +1,6 @@
 """The fields of the form for a new job, and the form's own names for what a message mentions."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import groupby
@@ -8,6 +9,7 @@ from typing import get_args
 from millpond_platform.common.errors import MillpondError
 from millpond_platform.common.messages import Message, Slot
 from millpond_platform.common.text import typeable
+from millpond_platform.planning.work import PlannedJob
 from millpond_platform.spec.flags import Group
 from millpond_platform.spec.methods import METHODS
 from millpond_platform.spec.plan import Plan
@@ -80,6 +82,12 @@ _FIELDS = {one.slot.value: one.key for one in SETTINGS.values()} | {
     "recipe.baseModel": "model",
     "caps.maxUsd": "maximumSpendUsd",
 }
+# The card of settings shows these under another label, or in a remark.
+_IN_OTHER_WORDS = (
+    *("full", "epochs", "grad_accum", "lr_schedule", "warmup_ratio", "adam_beta1", "adam_beta2"),
+    *("adam_epsilon", "alpha", "dropout", "rslora", "quantize", "chat_template", "eval_every"),
+    *("label_smoothing", "top_p", "iterations", "clip_range", "early_stopping_delta"),
+)
 _HOW_DATA_IS_READ = ("encoding", "promptColumn", "completionColumn", "chatTemplate", "maxLength")
 
 
@@ -92,6 +100,18 @@ def applies_to_plan(key: str, plan: Plan) -> bool:
     return all(one.applies_to(kind) for one in SETTINGS.values() if one.key == key)
 
 
+def changed_settings(planned: PlannedJob) -> list[tuple[str, str]]:
+    """Returns the label and value of each setting that was given, for the card of settings."""
+    recipe = planned.recipe.model_dump()
+    return [
+        (one.label, setting_value(value, one.key))
+        for name, one in SETTINGS.items()
+        if name not in (*_IN_OTHER_WORDS, *planned.fitted)
+        and one.applies_to(recipe)
+        and (value := one.value_in(recipe)) != one.default
+    ]
+
+
 def setting_value(value: object, key: str) -> str:
     if key == "method":
         return next(info.title for name, info in METHODS.items() if name == value)
@@ -99,6 +119,8 @@ def setting_value(value: object, key: str) -> str:
         return "No limit" if key in ("maxSteps", "maxExamples") else "None"
     if isinstance(value, bool):
         return "Yes" if value else "No"
+    if isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False)
     if isinstance(value, list | tuple):
         return ", ".join(value)
     return f"{value:g}" if isinstance(value, float) else str(value)

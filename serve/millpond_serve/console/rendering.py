@@ -89,6 +89,7 @@ _TEMPLATES.globals |= {"methods": METHODS, "grader_kinds": GRADER_KINDS}
 _TEMPLATES.filters |= {
     "applies_to": job_fields.applies_to_plan,
     "badge": badge,
+    "changed_settings": job_fields.changed_settings,
     "dollars": dollars,
     "duration": duration,
     "exact_size": exact_size,

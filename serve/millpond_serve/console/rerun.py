@@ -42,11 +42,12 @@ def form_of(session: Session, job: JobRow) -> JobForm:
         source := owned.first(session, JobRow, job.team, JobRow.id == job.recovery["sourceJobId"])
     ):
         job = source
-    spec = JobDocuments.read(session, job.id).spec
+    spec, planned, _ = JobDocuments.read(session, job.id)
     if not can_run_again(job, spec):
         message = f"The form cannot describe {job.id}. Submit it again in the way that it came."
         raise ConflictError("cannot_run_again", message)
-    recipe, own = spec.recipe, spec.recipe.millpond
+    recipe = _as_asked(spec.recipe, planned.fitted)
+    own = recipe.millpond
     typed, rest = recipe_form.spread(_beyond_defaults(recipe, bool(spec.data.parent)), {})
     typed |= {"name": job.name, RECIPE_FIELD: recipe_form.as_text(rest)}
     for field, files in zip(SIDE_FIELDS, spec.data.sides, strict=True):
@@ -64,6 +65,14 @@ def form_of(session: Session, job: JobRow) -> JobForm:
     if job.retention_days is not None:
         typed["retentionDays"] = str(job.retention_days)
     return JobForm(typed)
+
+
+def _as_asked(recipe: Recipe, fitted: tuple[str, ...]) -> Recipe:
+    """Resets what was fitted to the model, so that another model gets values of its own."""
+    document = recipe.model_dump()
+    for name in fitted:
+        SETTINGS[name].put_in(document, SETTINGS[name].default)
+    return Recipe.model_validate(document)
 
 
 def _beyond_defaults(recipe: Recipe, has_parent: bool) -> Json:

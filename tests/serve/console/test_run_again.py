@@ -117,6 +117,10 @@ def test_a_job_from_the_client_is_run_again_to_the_same_plan(start_pond, visit, 
     assert link in ann.get(f"/console/jobs/{job.id}").links
     form = ann.get(link)
     assert "Use sums.jsonl and 1 more" in form.text
+    # The length was cut to the model's context, which need not be the next model's.
+    assert (form.fields["maxLength"], form.fields["targetModules"]) == ("", "q_proj")
+    shown = ann.get(f"/console/jobs/{job.id}").text
+    assert ("Workers 2" in shown, 'Template variables {"tone": "dry"}' in shown) == (True, True)
     first, second = client.describe(job), submitted(pond, ann, ann.send(form, NEW))
     assert (second.name, second.recipe) == (MARKUP, first.recipe)
     assert plan_of(pond, second.job.id) == plan_of(pond, job.id)
