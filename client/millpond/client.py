@@ -75,7 +75,9 @@ class Client(SweepClient, StorageClient):
         on_note: Callable[[str], None] | None = None,
     ) -> None:
         super().__init__(url, api_key, team)
-        self._on_note = lambda note: (on_note or _log_note)(self._reword(note))
+        self._on_note: Callable[[str], None] = lambda note: (on_note or _log_note)(
+            self._reword(note)
+        )
 
     def gpus(self) -> Catalog:
         return self._connection.get(Catalog, "/v1/training/gpu-catalog")
