@@ -39,6 +39,7 @@ LONGEST_FILES = [
     "train/worker/test_warm_workers.py",
     "train/engine/test_grpo.py",
     "train/engine/test_parent.py",
+    "train/engine/test_added_tokens.py",
     "train/engine/test_tuned_parents.py",
     "train/engine/test_engine.py",
     "serve/reconciler/test_nodes.py",

@@ -83,6 +83,9 @@ class Options(TypedDict, total=False):
     rslora: bool
     dropout: float
     target_modules: str | Sequence[str]
+    add_tokens: str | Sequence[str]
+    train_embeddings: bool
+    train_head: bool
     seed: int
     workers: Literal[1, 2]
     zero: Literal[1, 2, 3]

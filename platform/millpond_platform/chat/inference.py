@@ -27,11 +27,12 @@ from millpond_platform.chat.reply_formats import (
     split_calls,
     split_thought,
 )
-from millpond_platform.chat.tokenizer import load_tokenizer
+from millpond_platform.chat.tokenizer import load_tokenizer, with_tokens
 from millpond_platform.chat.variables import RenderedPrompt, refuse_unusable, render_prompt
 from millpond_platform.common.errors import BadRowError, ModelError, RequestError
 from millpond_platform.models.files import find_model, find_tokenizer, verify_revision
 from millpond_platform.spec.plan import Plan
+from millpond_platform.spec.vocabulary import AddedToken
 from millpond_platform.wire.openai.chat import ChatRequest, Delta, Function, ToolCall
 
 _MAX_TOKEN_LENGTH = 64  # characters, on average. It only spares tokenising a hopeless prompt
@@ -62,8 +63,9 @@ class Prompter:
                 "This model was trained on plain text and has no chat template, so it cannot chat. "
                 "Have it continue a text, with the code in its README.md."
             )
+        tokens = plan.added_tokens if isinstance(plan, Plan) else ()
         self._tokenizer, self._longest = _pinned_tokenizer(
-            pin.id, pin.revision, pin.tokenizer_revision
+            pin.id, pin.revision, pin.tokenizer_revision, tokens
         )
         self.backend = self._tokenizer.backend_tokenizer
         added = self.backend.get_added_tokens_decoder().values()
@@ -98,12 +100,14 @@ class Prompter:
 
 
 @lru_cache(maxsize=4)
-def _pinned_tokenizer(name: str, revision: str, tokenizer_revision: str) -> tuple[Any, int | None]:
+def _pinned_tokenizer(
+    name: str, revision: str, tokenizer_revision: str, tokens: tuple[AddedToken, ...]
+) -> tuple[Any, int | None]:
     """Returns the model's tokenizer, and the longest sequence that the model takes."""
     model = find_model(name, revision)
     files = find_tokenizer(model, tokenizer_revision)
     verify_revision(name, "tokenizerRevision", tokenizer_revision, files.tokenizer_revision())
-    tokenizer = load_tokenizer(files)
+    tokenizer = with_tokens(load_tokenizer(files), tokens)
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     config = AutoConfig.from_pretrained(model.folder, trust_remote_code=False).get_text_config()

@@ -2,6 +2,8 @@
 
 import json
 import re
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
@@ -10,6 +12,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from millpond_platform.chat.added_tokens import choose_tokens, require_usable, write_tokens
 from millpond_platform.chat.template import ChatTemplate
 from millpond_platform.chat.variables import fault_in
 from millpond_platform.common.errors import ModelError, RecipeError
@@ -17,6 +20,7 @@ from millpond_platform.common.hashes import sha256
 from millpond_platform.common.messages import say
 from millpond_platform.common.template_files import template_in
 from millpond_platform.models.files import ModelFiles
+from millpond_platform.spec.vocabulary import AddedToken
 
 _TAG = re.compile(r"\s*<[^<>\s]+>")
 
@@ -30,6 +34,7 @@ class ChatTokenizer:
     today: date | None
     model_stop_ids: tuple[int, ...]
     switch_follows_rows: bool = False  # or else `variables` holds the setting that was asked for
+    added: tuple[AddedToken, ...] = ()  # which `tokenizer` has, and `revision` does not cover
 
     @property
     def template_hash(self) -> str:
@@ -87,6 +92,18 @@ def load_tokenizer(files: ModelFiles) -> Any:
     return tokenizer
 
 
+def with_tokens(tokenizer: Any, tokens: Sequence[AddedToken]) -> Any:
+    """Returns the tokenizer as it will load from published files that have these tokens."""
+    if not tokens:
+        return tokenizer
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(folder := Path(scratch))
+        write_tokens(folder, tokens)
+        extended = load_tokenizer(ModelFiles(tokenizer.name_or_path, folder, None))
+    extended.name_or_path = tokenizer.name_or_path
+    return extended
+
+
 def chat_tokenizer(
     files: ModelFiles,
     config_files: ModelFiles,
@@ -94,15 +111,24 @@ def chat_tokenizer(
     variables: dict[str, Any],
     *,
     has_reasoning: bool,
+    new_tokens: Sequence[str] = (),
+    parents_tokens: Sequence[AddedToken] = (),
 ) -> ChatTokenizer:
     if fault := fault_in(variables):
         raise RecipeError(say("{--template-kwargs} {fault}", fault=fault))
     tokenizer = load_tokenizer(files)
     source = template or _own_template(tokenizer) or template_in(files.folder)
     today = date.today() if "strftime_now" in source else None
-    stop_ids = [tokenizer.eos_token_id, *_configured_ids(config_files.folder, "eos_token_id")]
+    configured = _configured_ids(config_files.folder, "eos_token_id")
+    added: tuple[AddedToken, ...] = ()
+    if new_tokens or parents_tokens:
+        added = choose_tokens(tokenizer, new_tokens, parents_tokens, source, configured)
+        tokenizer = with_tokens(tokenizer, added)
+        require_usable(tokenizer, new_tokens, added)
+    stop_ids = [tokenizer.eos_token_id, *configured]
     known = tuple(token for token in stop_ids if token is not None and token < len(tokenizer))
-    made = ChatTokenizer(tokenizer, files.tokenizer_revision(), source, variables, today, known)
+    revision = files.tokenizer_revision()
+    made = ChatTokenizer(tokenizer, revision, source, variables, today, known, added=added)
     switches = made.template().switches if source else []
     if not switches or any(switch.name in variables for switch in switches):
         return made

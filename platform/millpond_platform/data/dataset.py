@@ -206,6 +206,8 @@ def _cache_key(source: Source, tokenizer: ChatTokenizer, recipe: Recipe) -> str:
         everything_else.append([method, *PromptLimits.of(recipe)])
     elif method != "sft":
         everything_else.append([method, *Limits.of(settings)])
+    if tokenizer.added:
+        everything_else.append([one.model_dump(mode="json") for one in tokenizer.added])
     digest = hashlib.sha256(canonical_json(everything_else))
     for row in source.rows:
         digest.update(row.digest)

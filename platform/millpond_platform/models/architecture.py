@@ -44,7 +44,8 @@ def read_shape(name: str, folder: Path) -> ModelShape:
             + say("{--model} its unquantised original, with {--quantize} nf4 to train in 4 bits.")
         )
 
-    head = model.get_output_embeddings()
+    head, decoder = model.get_output_embeddings(), model.get_decoder()
+    weights = decoder.named_parameters(layout.name_in(model, decoder))
     return ModelShape(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         largest_weight=max(parameter.numel() for parameter in model.parameters()),
@@ -64,6 +65,14 @@ def read_shape(name: str, folder: Path) -> ModelShape:
         has_delta_rule=bool(layout.delta_rules(model)),
         state_values=sum(map(_state_values, model.get_decoder().modules())),
         delta_layers=tuple(map(DeltaLayer.of, layout.branching_layers(model))),
+        embedding=layout.name_in(model, model.get_input_embeddings()),
+        has_layer_embeddings=bool(getattr(text, "hidden_size_per_layer_input", None)),
+        norms=tuple(
+            (name, one.numel())
+            for name, one in weights
+            if one.ndim == 1
+            and "Norm" in type(model.get_submodule(name.rpartition(".")[0])).__name__
+        ),
     )
 
 

@@ -140,6 +140,9 @@ class ModelShape:
     has_delta_rule: bool = False  # as Qwen3.5's hybrid layers do
     state_values: int = 0  # that recurrent and convolutional layers hold for each reply
     delta_layers: tuple[DeltaLayer, ...] = ()
+    embedding: str = "model.embed_tokens"
+    has_layer_embeddings: bool = False  # a second table with a row for each token, as in Gemma 4
+    norms: tuple[tuple[str, int], ...] = ()  # the names and sizes of their weights
 
     @property
     def shared_keys_obstacle(self) -> str | None:

@@ -1,7 +1,10 @@
 """Says what a plan does to the model's weights."""
 
+from collections.abc import Iterator
+
 from millpond_platform.common.text import counted
 from millpond_platform.models.shape import ModelShape
+from millpond_platform.planning.vocabulary_sizes import sizes_of
 from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.targets import EXPERTS
 
@@ -9,7 +12,8 @@ from millpond_platform.spec.targets import EXPERTS
 def describe_adaptation(plan: Plan, shape: ModelShape) -> list[str]:
     """Returns sentences on which weights the adapter reaches, and which are held in 4 bits."""
     if plan.is_full:
-        return [f"All of the model's {_abbreviated(shape.parameters)} weights are trained."]
+        all_of_them = f"All of the model's {_abbreviated(shape.parameters)} weights are trained."
+        return [all_of_them, *_of_the_vocabulary(plan, shape)]
     lora, of_all = plan.own_lora, f"of the model's {_abbreviated(shape.parameters)} weights"
     layers = shape.adapted_linears(lora.target_modules)
     reached = sum(layer.weights for layer in layers)
@@ -24,6 +28,7 @@ def describe_adaptation(plan: Plan, shape: ModelShape) -> list[str]:
         f"LoRA adapts {_abbreviated(reached)} {of_all}, with {_abbreviated(trained)} trained "
         f"parameters: {', and '.join(parts)}."
     ]
+    sentences += _of_the_vocabulary(plan, shape)
     if shape.experts and not has_experts:
         sentences.append(f"The experts are not adapted. To adapt them, add the target {EXPERTS}.")
     elif has_experts and lora.dropout:
@@ -37,6 +42,18 @@ def describe_adaptation(plan: Plan, shape: ModelShape) -> list[str]:
             f"The model's {shape.stored_format.upper()} files are unpacked on loading."
         )
     return sentences
+
+
+def _of_the_vocabulary(plan: Plan, shape: ModelShape) -> Iterator[str]:
+    if not (vocabulary := plan.vocabulary):
+        return
+    if not plan.is_full:
+        trained = _abbreviated(sizes_of(plan, shape).trained)
+        yield f"{trained} more parameters are trained: {vocabulary.trained_parts}."
+    if vocabulary.grows:
+        yield f"The vocabulary grows from {vocabulary.base_size:,} rows to {vocabulary.size:,}."
+    if vocabulary.unties:
+        yield "The parent has untied the head from the embeddings, so each has its own weights."
 
 
 def _abbreviated(number: int) -> str:

@@ -50,9 +50,9 @@ def check_with_parent(
         recipe = fitted_to_data(recipe, data, size, observer, is_reward_model=has_head)
     if not parent:
         return check(recipe, data, settings, observer)
-    setup, asked = parent.setup, recipe.millpond
+    setup, asked, tokens = parent.setup, recipe.millpond, parent.replaced.tokens or ()
     recipe = _on_tuned_base(recipe, parent.base) if parent.base else recipe
-    checked = check(_inheriting(recipe, setup), data, settings, observer)
+    checked = check(_inheriting(recipe, setup), data, settings, observer, tokens)
     if base := parent.base:
         model = replace(checked.model, id=base.name, recorded_revision=base.revision)
         checked = replace(checked, model=model)
@@ -73,6 +73,8 @@ def check_with_parent(
         "chat template": has_its_template and setup.template,
         "template variables": own.template_kwargs.keys() - asked.template_kwargs.keys(),
         "stop tokens": has_its_template and setup.stop_ids,
+        "added tokens": any(one in tokens for one in tokenizer.added),
+        "trained embeddings, head or norms": parent.replaced.trained,
         "4-bit base model": own.quantize and not asked.quantize,
     }
     if own.evaluate:  # nothing goes on from the parent, which is itself the subject

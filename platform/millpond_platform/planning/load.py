@@ -10,6 +10,7 @@ from millpond_platform.models.shape import ModelShape
 from millpond_platform.packing.fast_paths import FastPath
 from millpond_platform.packing.forest import MicroBatch
 from millpond_platform.planning.passes import Passes
+from millpond_platform.planning.vocabulary_sizes import sizes_of
 from millpond_platform.planning.zero_memory import is_flat_under
 from millpond_platform.spec.execution import Execution, Rates
 from millpond_platform.spec.plan import Plan
@@ -101,9 +102,11 @@ class LoadCounter:
         routed = sum(one.active * (one.inputs + one.outputs) for one in shape.experts)
         self._values_per_token = routed + sum(one.inputs + one.outputs for one in shape.linears)
         self.adapter_parameters = self._active_adapter = 0
+        self._replaced = sizes_of(plan, shape).trained
         if not plan.is_full:
             held, rank = plan.published, plan.expert_rank
             self.adapter_parameters = shape.adapter_parameters(held.rank, held.target_modules, rank)
+            self.adapter_parameters += self._replaced
             self._active_adapter = shape.adapter_parameters(held.rank, held.target_modules)
             self._active_adapter += routed * rank * (EXPERTS in held.target_modules)
         self._share_of_experts = max((one.active / one.count for one in shape.experts), default=0)
@@ -164,11 +167,14 @@ class LoadCounter:
             flops=2 * self._active_adapter * tokens + self._attention_flops(pairs),
             memory_bytes=forward.memory_bytes,
         )
+        # So has every trained weight. A head that keeps no logits first computes them again.
+        of_head = self._head * wanted * (1 + self._is_chunked)
         if self.plan.is_full:
-            # So has every trained weight. A head that keeps no logits first computes them again.
-            of_head = self._head * wanted * (1 + self._is_chunked)
             again += Load(flops=2 * (self._weights * tokens - skipped + of_head))
             again += self._gradient_traffic()
+        elif vocabulary := self.plan.vocabulary:
+            touched = _GRADIENT_BYTES_PER_PARAMETER * self._replaced
+            again += Load(flops=2 * of_head * vocabulary.trains_whole_head, memory_bytes=touched)
         if self.execution.activation_checkpointing:  # of the blocks, and not of the head
             again += forward + Load(flops=-2 * self._head * wanted, sent_bytes=-forward.sent_bytes)
         return forward * 2 + again
@@ -213,6 +219,8 @@ class LoadCounter:
             size = self.shape.parameters // execution.workers
             sent += self._reducing_bytes * (execution.zero == 1)
             sent += self._gathering_bytes * (execution.zero < 3)
+        elif execution.workers > 1:  # an adapter's own share of this is slight
+            sent += (4 + execution.value_bytes / 2) * self._replaced
         touched = _OPTIMIZER_BYTES_PER_PARAMETER * size
         if self._is_off_the_gpu:
             return Load(host_bytes=touched, sent_bytes=sent + (4 + execution.value_bytes) * size)

@@ -14,6 +14,7 @@ from millpond_platform.packing.fast_paths import (
     FastPath,
 )
 from millpond_platform.packing.legs import DELTA_KERNEL_CHUNK, LEG_STRIDE
+from millpond_platform.planning.vocabulary_sizes import sizes_of
 from millpond_platform.planning.zero_memory import FlatMemory, ZeroMemory, is_flat_under
 from millpond_platform.spec.execution import Execution
 from millpond_platform.spec.graders import reward_models_in
@@ -138,8 +139,12 @@ class MemoryModel:
     def _longest(self) -> int:
         return self.plan.longest_example
 
+    @property
+    def _parameters(self) -> int:
+        return self.shape.parameters + sizes_of(self.plan, self.shape).added
+
     def _base_weights(self, zero: int) -> float:
-        parameters: float = self.shape.parameters
+        parameters: float = self._parameters
         if zero == 3:
             head = self.shape.head.weights
             gathered = head + 2 * (parameters - head) / self.shape.layers
@@ -152,9 +157,10 @@ class MemoryModel:
         if lora:
             expert_rank, largest = self.plan.own_ranks.expert, 0
             trained = shape.adapter_parameters(lora.rank, lora.target_modules, expert_rank)
+            trained += sizes_of(self.plan, shape).trained
         else:
             unused = shape.head.weights if self.plan.heads and not shape.head_is_tied else 0
-            trained, largest = shape.parameters - unused, shape.largest_weight
+            trained, largest = self._parameters - unused, shape.largest_weight
         kind = FlatMemory if is_flat_under(zero, self.plan) else ZeroMemory
         return kind(trained, largest, self.value_bytes, self.workers, zero, offload)
 
@@ -187,7 +193,7 @@ class MemoryModel:
 
     def _publishing(self) -> float:
         """Sizes the whole model that one worker writes, and a copy of one of its files."""
-        size = self.shape.parameters * self.value_bytes * self.plan.is_full
+        size = self._parameters * self.value_bytes * self.plan.is_full
         return size + min(size, _FILE_BYTES)
 
     def _pass(self, checkpointing: bool, largest: Largest) -> float:
@@ -294,11 +300,14 @@ class MemoryModel:
     def _logits(self, tokens: int) -> float:
         if self.plan.heads:  # a reward model has none
             return 0
-        vocabulary, is_capped = self.shape.head.outputs, self.shape.caps_logits
+        own, is_capped = self.plan.vocabulary, self.shape.caps_logits
+        vocabulary = own.size if own else self.shape.head.outputs
         if FastPath.CHUNKED_LOSS in self.fast_paths:
             chunk = LOGIT_CHUNK_ROWS[self.device] * self.value_bytes
             if FastPath.COMPILED_LOSS not in self.fast_paths:
                 chunk += SOFTMAX_ROWS[self.device] * 4 * (1 + is_capped)
-            return chunk * vocabulary
+            # The trained rows' logits, what the softmax leaves of them, and their gradient.
+            of_rows = tokens * len(own.ids) * (3 * self.value_bytes + 4) if own else 0
+            return chunk * vocabulary + of_rows
         each = (2 + is_capped) * self.value_bytes + 12
         return tokens * vocabulary * each * (1.5 if self.device == "cpu" else 1)

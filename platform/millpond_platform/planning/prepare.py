@@ -27,15 +27,22 @@ from millpond_platform.planning.evaluating import require_few_enough
 from millpond_platform.planning.preference_notes import preference_notes, why_nothing_is_left
 from millpond_platform.planning.reward_models import with_folders_pinned
 from millpond_platform.planning.template_use import kept_variables, note_template
+from millpond_platform.planning.vocabulary import (
+    plan_vocabulary,
+    require_no_lora_on_the_head,
+    unused_tokens_note,
+)
 from millpond_platform.results.data_report import BadRow, CommonFault
 from millpond_platform.results.sources import source_lines
 from millpond_platform.runs.adapter_files import Adapter, as_parent
 from millpond_platform.runs.evaluation import check_evaluation
+from millpond_platform.runs.replaced_weights import NOTHING_REPLACED
 from millpond_platform.spec.methods import METHODS
 from millpond_platform.spec.plan import Experts, Parent, Plan
 from millpond_platform.spec.protocol_recipes import MAX_EPOCHS
 from millpond_platform.spec.recipe import MAX_EXAMPLES, MAX_STEPS, BaseModelPin, Lora, Recipe
 from millpond_platform.spec.recipe_input import DEFAULT_LENGTH, UNPINNED
+from millpond_platform.spec.vocabulary import AddedToken
 from millpond_platform.system.settings import Settings
 from millpond_platform.system.storage import Storage
 
@@ -83,7 +90,13 @@ class RunInputs:
     parent: bytes | None
 
 
-def check(recipe: Recipe, data: DataPaths, settings: Settings, observer: Observer) -> TokenisedData:
+def check(
+    recipe: Recipe,
+    data: DataPaths,
+    settings: Settings,
+    observer: Observer,
+    parents_tokens: Sequence[AddedToken] = (),
+) -> TokenisedData:
     """Reads and tokenises the data for the recipe's model, and notes what was left out."""
     recipe, pin = with_folders_pinned(recipe), recipe.base_model
     model = find_model(pin.id, pinned_value(pin.revision))
@@ -105,6 +118,8 @@ def check(recipe: Recipe, data: DataPaths, settings: Settings, observer: Observe
             recipe.millpond.chat_template,
             recipe.millpond.template_kwargs,
             has_reasoning=any(source.has_reasoning for source in sources),
+            new_tokens=recipe.millpond.add_tokens,
+            parents_tokens=parents_tokens,
         )
         if recipe.method == "reward_model":  # whose users score with the template's own defaults
             asked = recipe.millpond.template_kwargs
@@ -141,12 +156,15 @@ def check(recipe: Recipe, data: DataPaths, settings: Settings, observer: Observe
         kept_out=len(sources[0].kept_out),
         held_out_tasks=tasks,
     )
-    if any(part.tokens.ids.max(initial=0) >= shape.head.outputs for part in checked.datasets):
+    size = max(shape.head.outputs, len(tokenizer.tokenizer) * bool(tokenizer.added))
+    if any(part.tokens.ids.max(initial=0) >= size for part in checked.datasets):
         raise ModelError(
             f"The tokenizer of {model.id} makes tokens that the model has no embedding for. Use "
             "the tokenizer that the model was made with."
         )
     _note_row_changes(checked, observer)
+    if note := unused_tokens_note(recipe, tokenizer, train.tokens.ids):
+        observer.note(note)
     return checked
 
 
@@ -194,8 +212,10 @@ def make_plan(
     verify_revision(checked.model.id, "revision", recipe.base_model.revision, revision)
     parent_record, weights = None, None
     lora = None if recipe.is_full else recipe.lora
+    replaced = parent.replaced if parent else NOTHING_REPLACED
+    vocabulary, start = plan_vocabulary(recipe, checked.shape, tokenizer, replaced)
     if parent:
-        parent_record, weights = as_parent(parent, recipe, checked.shape, revision)
+        parent_record, weights = as_parent(parent, recipe, checked.shape, revision, start)
     elif recipe.millpond.adapter_mode:
         message = say("{--adapter-mode} says how to go on from a parent. Name one with {--from}.")
         raise RecipeError(message)
@@ -213,8 +233,9 @@ def make_plan(
         )
     if checked.held_out_tasks:
         held_out = replace(held_out, tasks=checked.held_out_tasks)
+    is_plain_sft = lora and recipe.method == "sft" and not vocabulary
     plan = Plan(
-        format="millpond.plan.v1" if lora and recipe.method == "sft" else "millpond.plan.v2",
+        format="millpond.plan.v1" if is_plain_sft else "millpond.plan.v2",
         method=recipe.method,
         method_options=recipe.millpond.method_options,
         parameterization=recipe.parameterization,
@@ -239,11 +260,13 @@ def make_plan(
         quantize="nf4" if recipe.millpond.quantize == "nf4" else None,
         parent=parent_record,
         experts=planned_experts(checked.shape, lora, parent_record) if lora else None,
+        vocabulary=vocabulary,
         graders=recipe.graders if METHODS[recipe.method].samples else (),
         sources=checked.mix.sources,
         scores_texts=recipe.method == "reward_model" and checked.train.usage.shared is None,
     )
     _refuse_cut_short(plan)
+    require_no_lora_on_the_head(plan, checked.shape)
     if plan.samples and recipe.millpond.trains:
         _note_too_few_prompts(plan, observer)
     if plan.samples and (pattern := recipe.millpond.answer_regex):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import IO, Protocol
 
 from millpond_platform.common.errors import ConflictError, ParentError
-from millpond_platform.spec.targets import HEADS, layer_of
+from millpond_platform.spec.targets import is_lora, layer_of
 
 ARCHIVE = "adapter.tar"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -18,6 +18,7 @@ CONFIG_FILE = "adapter_config.json"
 PLAN_FILE = "millpond_plan.json"
 TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_FILE = "tokenizer.json"
 GENERATION_CONFIG = "generation_config.json"
 # The files that are read when an adapter is trained further.
 PARENT_FILES = (
@@ -27,6 +28,7 @@ PARENT_FILES = (
     PLAN_FILE,
     TEMPLATE_FILE,
     TOKENIZER_CONFIG,
+    TOKENIZER_FILE,
     GENERATION_CONFIG,
 )
 ONLY_QUALIFIED = (
@@ -46,7 +48,8 @@ class Folder(Protocol):
 
 def targets_of(weight_names: Iterable[str]) -> tuple[str, ...]:
     """Returns the target modules that an adapter's weights are for."""
-    return tuple(sorted({layer_of(name).rpartition(".")[2] for name in {*weight_names} - {*HEADS}}))
+    layers = map(layer_of, filter(is_lora, weight_names))
+    return tuple(sorted({layer.rpartition(".")[2] for layer in layers}))
 
 
 def is_qualification(folder: Folder) -> bool:
@@ -64,7 +67,7 @@ def nothing_published(job_id: str, state: str) -> ConflictError:
 def unreadable_parent(error: Exception) -> ParentError:
     return ParentError(
         f"The parent cannot be read ({type(error).__name__}: {error}). It needs a LoRA's "
-        f"{CONFIG_FILE}, and its {WEIGHTS_FILE} in fp32 or fp16."
+        f"{CONFIG_FILE}, and its {WEIGHTS_FILE} in fp32, bf16 or fp16."
     )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import NonNegativeInt
 from safetensors import SafetensorError
-from safetensors.numpy import load, save
+from safetensors.numpy import save
 
 from millpond_platform.common.documents import Document
 from millpond_platform.common.errors import ParentError
@@ -34,19 +34,21 @@ from millpond_platform.results.adapter import (
     targets_of,
     unreadable_parent,
 )
-from millpond_platform.runs.tensor_files import Weights
+from millpond_platform.runs.replaced_weights import NOTHING_REPLACED, Replaced, read_replaced
+from millpond_platform.runs.tensor_files import Weights, load_in_fp32
 from millpond_platform.spec.plan import Parent, Plan
 from millpond_platform.spec.recipe import MAX_RANK, Lora, Recipe
 from millpond_platform.spec.run_options import AdapterMode
 from millpond_platform.spec.targets import (
+    BUCKET_HEAD,
     DOWN,
     EXPERTS,
     HEADS,
     INNER_LAYER,
     PEFT_PREFIX,
-    SCORE_HEAD,
     UP,
     Ranks,
+    is_lora,
     is_of_experts,
     is_target,
     layer_of,
@@ -85,6 +87,7 @@ class Adapter(NamedTuple):
     setup: Setup
     heads: Weights  # of a reward model
     base: TunedBase | None = None
+    replaced: Replaced = NOTHING_REPLACED
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -113,9 +116,12 @@ def read_archive(path: Path) -> Adapter:
 
 
 def as_parent(
-    adapter: Adapter, recipe: Recipe, shape: ModelShape, base_revision: str
+    adapter: Adapter, recipe: Recipe, shape: ModelShape, base_revision: str, replaced: Weights
 ) -> tuple[Parent | None, bytes | None]:
-    """Returns the plan's record of a parent and its weights, if training can start from it."""
+    """Returns the plan's record of a parent and its weights, if training can start from it.
+
+    `replaced` is what the run takes from it for the base's own weights.
+    """
     if adapter.base_revision not in (None, base_revision):
         raise ParentError(
             f"The parent was trained on revision {adapter.base_revision} of its model, and this "
@@ -138,7 +144,7 @@ def as_parent(
         mode = recipe.millpond.adapter_mode or "residual_append"
         if not recipe.millpond.evaluate:  # whose new ranks stay at zero, and are never published
             _check_mode(adapter, mode, recipe.lora)
-    content = save(weights | adapter.heads)
+    content = save(weights | adapter.heads | replaced)
     parent = Parent(
         sha256=sha256(content),
         mode=mode,
@@ -182,19 +188,22 @@ def _check_mode(adapter: Adapter, mode: AdapterMode, lora: Lora) -> None:
         raise ParentError(say(message, targets=",".join(adapter.targets)))
 
 
-def without_heads(weights: Weights) -> Weights:
-    return {name: one for name, one in weights.items() if name not in HEADS}
+def only_lora(weights: Mapping[str, _Value]) -> dict[str, _Value]:
+    return {name: one for name, one in weights.items() if is_lora(name)}
 
 
 def adapter_file(plan: Plan, own: Weights, parent: Weights) -> bytes:
     """Returns the weights file to publish, from the trained weights and any frozen parent."""
-    score = {SCORE_HEAD: own[SCORE_HEAD]} if plan.heads else {}
-    own = without_heads(own)
+    others = {name: one for name, one in own.items() if not is_lora(name) and name != BUCKET_HEAD}
+    if (vocabulary := plan.vocabulary) and vocabulary.tied_head and vocabulary.trains_whole_head:
+        shared = own[f"{PEFT_PREFIX}{vocabulary.matrices[0]}.weight"]
+        others[f"{PEFT_PREFIX}{vocabulary.tied_head}.weight"] = shared  # PEFT looks for both
+    own = only_lora(own)
     if plan.frozen_ranks.linear:
-        parent = with_published_names(without_heads(parent), decoder_in(own))
+        parent = with_published_names(only_lora(parent), decoder_in(own))
         sides = [(parent, plan.frozen_ranks), (scaled(own, plan.scaling), plan.own_ranks)]
         own = _joined(sides, plan.experts.count if plan.experts else 1)
-    return save(own | score, metadata={"format": "pt"})
+    return save(own | others, metadata={"format": "pt"})
 
 
 def _read(content_of: Callable[[str], bytes | None]) -> Adapter:
@@ -203,10 +212,11 @@ def _read(content_of: Callable[[str], bytes | None]) -> Adapter:
 
     try:
         config, plan = document(CONFIG_FILE), document(PLAN_FILE) or {}
-        stored = load(content_of(WEIGHTS_FILE) or b"")
+        weights = load_in_fp32(content_of(WEIGHTS_FILE) or b"")
         if buckets := content_of(BUCKET_HEAD_FILE):
-            stored |= load(buckets)
-        weights = {name: one.astype(np.float32) for name, one in stored.items()}
+            weights |= load_in_fp32(buckets)
+        others = {n: one for n, one in weights.items() if not is_lora(n) and n not in HEADS}
+        replaced = read_replaced(others, config, plan, document)
         rank, alpha = int(config["r"]), float(config["lora_alpha"])
         expert_rank = _expert_rank(config)
         alpha *= math.sqrt(rank) if config.get("use_rslora") else 1
@@ -216,10 +226,11 @@ def _read(content_of: Callable[[str], bytes | None]) -> Adapter:
         raise unreadable_parent(error) from None
     for key in filter(config.get, _NOT_PLAIN):
         raise ParentError(f"The parent uses {key}. Only a plain LoRA can be continued.")
-    if not weights or not all(np.isfinite(one).all() for one in weights.values()):
+    if not only_lora(weights) or not all(np.isfinite(one).all() for one in weights.values()):
         raise ParentError("The parent's weights are missing or not finite. Choose another.")
-    heads = {name: weights.pop(name) for name in HEADS if name in weights}
-    return Adapter(weights, rank, expert_rank, revision, _read_setup(content_of, plan), heads)
+    heads = {name: weights[name] for name in HEADS if name in weights}
+    setup = _read_setup(content_of, plan)
+    return Adapter(only_lora(weights), rank, expert_rank, revision, setup, heads, None, replaced)
 
 
 def _read_setup(content_of: Callable[[str], bytes | None], plan: dict[str, Any]) -> Setup:

@@ -72,8 +72,10 @@ def _loading(plan: Plan, folder: Path, loader: str, options: str, *, is_whole: b
     if not is_whole:
         revision = f", revision={pin.revision!r}" * plan.is_on_hub
         hint = _OWN_BASE * (not plan.is_on_hub and not Path(pin.id).is_absolute())
+        own = plan.vocabulary
+        resize = f"base.resize_token_embeddings({own.size})\n" if own and own.grows else ""
         model = (
-            f"{hint}base = {loader}.from_pretrained({pin.id!r}{revision}{options})\n"
+            f"{hint}base = {loader}.from_pretrained({pin.id!r}{revision}{options})\n{resize}"
             "model = PeftModel.from_pretrained(base, folder)"
         )
     # With mistral-common installed, transformers would use tekken.json and ignore the template.

@@ -19,6 +19,7 @@ from millpond_platform.spec.methods import METHODS
 from millpond_platform.spec.plan import Plan, TokenCounts
 
 RECORD_FILE, CARD_FILE = "millpond_record.json", "README.md"
+_TOKENS_SHOWN = 20
 _NOT_SCORED = "It was not scored on held-out rows.\n"
 _SCORING = """
 It scores a whole chat, and cannot write one. A higher score is better, and only the difference
@@ -154,6 +155,12 @@ def _facts(plan: Plan, record: AdapterRecord | None) -> dict[str, str]:
         "Optimizer": f"AdamW, betas {adam.adam_beta1:g} and {adam.adam_beta2:g}, epsilon "
         f"{adam.adam_epsilon:g}, weight decay {adam.weight_decay:g}, {clipping}",
     }
+    if tokens := plan.added_tokens:
+        shown = [_code(one.content) for one in tokens[:_TOKENS_SHOWN]]
+        more = [f"and {len(tokens) - len(shown):,} more"] * (len(tokens) > len(shown))
+        facts["Added tokens"] = ", ".join(shown + more)
+    if plan.vocabulary and not plan.is_full:
+        facts["Also trained"] = plan.vocabulary.trained_parts
     if parent:
         how = "added to the weights" if plan.is_full else f"by `{parent.mode}`"
         head = "the base model's own reward head"

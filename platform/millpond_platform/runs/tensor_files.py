@@ -8,11 +8,13 @@ from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import deserialize
 
 Weights = dict[str, NDArray[np.float32]]
 
 PIECE_VALUES = 16 << 20
 _VALUE_BYTES = 4
+_FLOATS = {"F16": np.float16, "F32": np.float32, "F64": np.float64}
 _LENGTH_BYTES = 8  # before the header, which is padded to a multiple of this
 
 
@@ -32,6 +34,18 @@ class Streamed(NamedTuple):
 
     def skip(self) -> None:
         deque(self.pieces, maxlen=0)
+
+
+def in_fp32(content: bytes, dtype: str) -> NDArray[np.float32]:
+    """Reads the flat values of a tensor of one of safetensors' floating-point types."""
+    if dtype == "BF16":  # which numpy lacks. It is the upper half of an fp32
+        return (np.frombuffer(content, np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return np.frombuffer(content, _FLOATS[dtype]).astype(np.float32, copy=False)
+
+
+def load_in_fp32(content: bytes) -> Weights:
+    stored = deserialize(content)  # type: ignore[no-untyped-call]
+    return {name: in_fp32(one["data"], one["dtype"]).reshape(one["shape"]) for name, one in stored}
 
 
 def streamed(weights: Mapping[str, NDArray[np.float32]]) -> list[Streamed]:

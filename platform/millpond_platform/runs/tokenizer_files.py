@@ -6,18 +6,23 @@ class that transformers 4, and so llama.cpp's converter, cannot load.
 
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from millpond_platform.chat.added_tokens import write_tokens
 from millpond_platform.common.errors import ModelError
 from millpond_platform.models.files import TOKENIZER_AND_PROCESSOR_FILES
 from millpond_platform.results.adapter import TEMPLATE_FILE, TOKENIZER_CONFIG
+from millpond_platform.spec.vocabulary import AddedToken, Vocabulary
 
 _LEGACY_TEMPLATE = "chat_template.json"
 _CLASS = "tokenizer_class"
 
 
-def copy_tokenizer(base: Path, folder: Path, *, is_merged: bool) -> None:
+def copy_tokenizer(
+    base: Path, folder: Path, tokens: Sequence[AddedToken], *, is_merged: bool
+) -> None:
     """Copies the base's files over those in `folder`, which has the template and the tokenizer of
     training. A file is changed only where it would be read otherwise than in training."""
     saved = read_config(folder / TOKENIZER_CONFIG)
@@ -39,6 +44,19 @@ def copy_tokenizer(base: Path, folder: Path, *, is_merged: bool) -> None:
     is_misnamed = not is_merged and _plain(config.get(_CLASS)) != _plain(used)
     if used and (is_misnamed or not (base / TOKENIZER_CONFIG).is_file()):
         write_config(folder / TOKENIZER_CONFIG, config | {_CLASS: portable_class(used)})
+    write_tokens(folder, tokens)
+
+
+def set_vocabulary(config: dict[str, Any], vocabulary: Vocabulary | None) -> None:
+    """Gives a whole model's config.json the size of its matrices, and says if they came apart."""
+    if not vocabulary:
+        return
+    text = config.get("text_config", config)
+    text["vocab_size"] = vocabulary.size
+    if "vocab_size" in config:
+        config["vocab_size"] = vocabulary.size
+    if vocabulary.unties:
+        config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
 
 
 def is_saved_again(folder: Path) -> bool:

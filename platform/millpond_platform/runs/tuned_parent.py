@@ -13,7 +13,7 @@ from millpond_platform.results.adapter import BUCKET_HEAD_FILE, MODEL_FILE, MODE
 from millpond_platform.runs.adapter_files import Adapter, Setup, TunedBase
 from millpond_platform.runs.model_card import RECORD_FILE
 from millpond_platform.runs.published import PublishedModel, changed_file, read_published
-from millpond_platform.runs.tensor_files import Weights
+from millpond_platform.runs.tensor_files import Weights, in_fp32
 from millpond_platform.spec.targets import SCORE_HEAD
 from millpond_platform.system.storage import Storage
 
@@ -66,6 +66,4 @@ def _one_tensor(folder: Storage, file: str, name: str) -> NDArray[np.float32]:
     entry = json.loads(folder.read_at(file, _LENGTH_BYTES, min(length, folder.size(file))))[name]
     start, end = entry["data_offsets"]
     content = folder.read_at(file, _LENGTH_BYTES + length + start, end - start)
-    if entry["dtype"] == "BF16":  # which numpy lacks. It is the upper half of an fp32
-        content = (np.frombuffer(content, np.uint16).astype(np.uint32) << 16).tobytes()
-    return np.frombuffer(content, np.float32).reshape(entry["shape"])
+    return in_fp32(content, entry["dtype"]).reshape(entry["shape"])

@@ -26,6 +26,8 @@ def group_kind(run: Run) -> str | None:
     plan, execution = run.plan, run.execution
     if plan.is_full or execution.zero == 3 or folds_its_parent(plan, execution):
         return None
+    if plan.vocabulary and (plan.vocabulary.grows or plan.vocabulary.whole):
+        return None  # its matrices would lie beside the kept ones
     return canonical_hash(
         {
             "model": [plan.base_model.id, plan.base_model.revision, plan.base_job],

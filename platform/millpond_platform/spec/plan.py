@@ -15,6 +15,7 @@ from millpond_platform.spec.recipe import BaseModelPin, Dataset, Lora, Optimizer
 from millpond_platform.spec.run_options import AdapterMode, OptimizerOptions
 from millpond_platform.spec.schedule import Schedule
 from millpond_platform.spec.targets import BUCKET_HEAD, SCORE_HEAD, Quantised, Ranks
+from millpond_platform.spec.vocabulary import AddedToken, Vocabulary
 
 _SHA256_DIGITS = 64
 
@@ -55,7 +56,7 @@ class Experts(Document):
 
 
 class Plan(Document):
-    # LoRA SFT is v1. Anything else is v2, which a release that would train it as SFT refuses.
+    # Plain LoRA SFT is v1. Anything else is v2, which a release that would train it as SFT refuses.
     format: Literal["millpond.plan.v1", "millpond.plan.v2"] = "millpond.plan.v1"
     method: MethodName = omitted_at("sft")
     method_options: MethodOptions = omitted_at(MethodOptions())
@@ -74,6 +75,7 @@ class Plan(Document):
     quantize: Annotated[Literal["nf4"] | None, UNLESS_USED] = None
     parent: Annotated[Parent | None, UNLESS_USED] = None
     experts: Annotated[Experts | None, UNLESS_USED] = None
+    vocabulary: Annotated[Vocabulary | None, UNLESS_USED] = None
     graders: tuple[Grader, ...] = omitted_at(())  # where their rewards train
     graded_by: tuple[GraderSummary, ...] = omitted_at(())  # in their place, once it is published
     scores_texts: bool = omitted_at(False)  # a reward model that learns without a chat template
@@ -112,6 +114,16 @@ class Plan(Document):
         if self.method != "reward_model":
             return ()
         return (SCORE_HEAD, BUCKET_HEAD) if self.method_options.bucket_weight else (SCORE_HEAD,)
+
+    @property
+    def added_tokens(self) -> tuple[AddedToken, ...]:
+        return self.vocabulary.tokens if self.vocabulary else ()
+
+    @property
+    def peft_settings(self) -> dict[str, Any]:
+        """Returns what adapter_config.json says of the weights that the adapter replaces."""
+        score = ("score",) if self.heads else ()
+        return self.vocabulary.peft_settings(score) if self.vocabulary else {}
 
     @property
     def own_lora(self) -> Lora:

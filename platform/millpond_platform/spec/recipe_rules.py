@@ -70,7 +70,7 @@ def require_consistent(recipe: Recipe, *, is_check: bool = False) -> None:
 
 
 def _without_effect(setting: Setting, recipe: Recipe) -> RecipeError:
-    if setting.needs_lora:
+    if setting.needs_lora and recipe.is_full:
         message = say("{flag} is for LoRA, and {--full} trains no adapter. ", flag=setting.slot)
         return RecipeError(message + "Leave out either.").at(setting.field)
     *others, last = setting.methods

@@ -95,6 +95,23 @@ class RunOptions(OptimizerOptions, MethodOptions):
     rslora: Annotated[
         StrictBool, _lora("rsLoRA", "Scale the adapter by alpha / sqrt(rank) instead.")
     ] = omitted_at(False)
+    train_embeddings: Annotated[
+        StrictBool, _lora("Train embeddings", "Train all of the input embeddings too.")
+    ] = omitted_at(False)
+    train_head: Annotated[
+        StrictBool, _lora("Train head", "Train all of the output head too.", methods=_REPLYING)
+    ] = omitted_at(False)
+    add_tokens: Annotated[
+        tuple[Annotated[StrictStr, Field(max_length=200)], ...],
+        Field(max_length=10_000),
+        Flag(
+            "Added tokens",
+            "Tokens to add to the tokenizer, whose rows are trained.",
+            group="data",
+            default_text="none",
+            metavar="A,B",
+        ),
+    ] = omitted_at(())
     adapter_mode: Annotated[
         AdapterMode | None,
         _lora(
@@ -274,6 +291,18 @@ class RunOptions(OptimizerOptions, MethodOptions):
     @property
     def method_options(self) -> MethodOptions:
         return MethodOptions.model_validate(self.model_dump())
+
+    @field_validator("add_tokens", mode="before")
+    @classmethod
+    def _split_at_commas(cls, given: Any) -> Any:
+        return [one.strip() for one in given.split(",")] if isinstance(given, str) else given
+
+    @field_validator("add_tokens")
+    @classmethod
+    def _distinct_tokens(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(map(str.strip, given)):
+            raise ValueError("has a token that is empty, or only white space")
+        return tuple(dict.fromkeys(given))
 
     @field_validator("prompt_column", mode="before")
     @classmethod

@@ -127,4 +127,4 @@ def settings_in(recipe: Mapping[str, Any]) -> dict[str, Any]:
     values = {one.key: one.value_in(recipe) for one in shaping}
     rows = recipe.get("millpond", {}).get("maxExamples") or values["maxExamples"]  # a submission's
     values["maxExamples"] = None if rows == MAX_EXAMPLES else rows
-    return {key: value for key, value in values.items() if value not in (None, "none")}
+    return {key: value for key, value in values.items() if value not in (None, "none", ())}

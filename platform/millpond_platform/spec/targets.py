@@ -7,6 +7,8 @@ ALL_LINEAR = "all-linear"
 EXPERTS = "experts"  # as a target, all of the stacked weights of a mixture of experts
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
+# After a matrix's name: its trained rows, as PEFT calls them, and in a run's parent, their ids.
+TOKEN_ROWS, TOKEN_IDS = ".token_adapter.trainable_tokens_delta", ".token_ids"
 PEFT_PREFIX = "base_model.model."
 INNER_LAYER = ".base_layer"  # PEFT wraps the experts once for each weight, the first one innermost
 # A reward model's heads, with their outputs. The first has the name that PEFT gives it in a file.
@@ -37,6 +39,10 @@ def layer_of(name: str) -> str:
     return (
         name.removeprefix(PEFT_PREFIX).removesuffix(DOWN).removesuffix(UP).removesuffix(INNER_LAYER)
     )
+
+
+def is_lora(name: str) -> bool:
+    return name.endswith((DOWN, UP))
 
 
 def is_target(layer: str, targets: Iterable[str]) -> bool:

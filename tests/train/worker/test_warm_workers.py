@@ -19,6 +19,7 @@ UNUSUAL = {
     "target_modules": ["q_proj", "lm_head"],
     "recipe": {"millpond": {"activationCheckpointing": True}},
 }
+ROWS = {"add_tokens": ["What is", "1"]}  # a spare row, and one that the base uses
 BY_IDS = "def by_ids(completion_ids, **_):\n    return [ids[0] / 512 for ids in completion_ids]\n"
 GROUPS = ("every method", "two workers", "nf4 experts", "hybrid")
 
@@ -38,13 +39,13 @@ def groups(tmp_path_factory, tiny_model, sums):
             (tiny_model, sums, UNUSUAL),
             (tiny_model, pairs, {"method": "dpo"}),
             (tiny_model, pairs, {"method": "reward_model"}),
-            (tiny_model, sums, grpo),
+            (tiny_model, sums, grpo | ROWS | {"kl": 0.1}),
             (tiny_model, sums, {"reference": True}),
             (tiny_model, sums, {"dropout": 0.2, "samples": 1}),
         ],
         "two workers": [(tiny_model, sums, two | own) for own in (UNUSUAL, {"dropout": 0.2})],
         "nf4 experts": [
-            (experts := save_family(root / "experts", "gpt-oss"), sums, nf4 | {"rank": 8}),
+            (experts := save_family(root / "experts", "gpt-oss"), sums, nf4 | ROWS | {"rank": 8}),
             (experts, sums, nf4),
         ],
         "hybrid": [
@@ -102,7 +103,7 @@ def test_nothing_of_a_job_stays_in_the_workers(name, groups):
 
 def test_the_fast_paths_are_probed_once_for_each_adapter(groups):
     probes = {name: seen["probes"] for name, (seen, _, _) in groups.items()}
-    assert probes == {"every method": 5, "two workers": 2, "nf4 experts": 2, "hybrid": 2}
+    assert probes == {"every method": 6, "two workers": 2, "nf4 experts": 2, "hybrid": 2}
 
 
 def test_only_runs_that_can_share_a_loaded_model_are_of_one_kind(

@@ -24,7 +24,7 @@ from millpond_platform.packing.samples import Sample, SampleRequest
 from millpond_platform.packing.seeds import derived_seed
 from millpond_platform.planning.passes import pack_for, pack_rows_for
 from millpond_platform.planning.zero_memory import is_flat_under
-from millpond_platform.runs.adapter_files import scaled, with_published_names, without_heads
+from millpond_platform.runs.adapter_files import only_lora, scaled, with_published_names
 from millpond_platform.runs.checkpoints import WEIGHT
 from millpond_platform.runs.tensor_files import Streamed, Weights, in_memory, streamed
 from millpond_platform.spec.execution import STEP_VERSION, Execution
@@ -99,9 +99,9 @@ class DeepSpeedEngine:
         """Puts into the trained weights what they take from the parent."""
         start = {name: parent[name] for name in plan.heads if name in parent}
         if plan.parent and plan.parent.mode == "shared":
-            start |= scaled(without_heads(parent), 1 / plan.scaling)
+            start |= scaled(only_lora(parent), 1 / plan.scaling)
         if folds := plan.is_full and parent:
-            for name, change in weight_changes(self.model.base, without_heads(parent)):
+            for name, change in weight_changes(self.model.base, only_lora(parent)):
                 sharded_state.add(self._optimizer.own_part(self._trained[name]), change)
         if start or folds or plan.samples:  # whose checkpoint may come before its first update
             self.set_weights(start)

@@ -141,6 +141,8 @@ def shortened_model(rehearsal: Rehearsal) -> tuple[StepModel, dict[nn.Module, fl
             seed=0,
             expert_rank=plan.expert_rank,
         )
+        if plan.vocabulary and plan.vocabulary.trains_whole_head:
+            adapted.get_output_embeddings().requires_grad_(True)
     model = StepModel(adapted, execution.fast_paths, plan.heads, plan.method_options.temperature)
     if execution.activation_checkpointing:
         model.checkpoint_activations()

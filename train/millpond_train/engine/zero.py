@@ -11,9 +11,10 @@ import torch.distributed as dist
 from peft.tuners import lora
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
+from millpond_platform.models import layout
 from millpond_platform.packing.fast_paths import FastPath
 from millpond_platform.planning.zero_memory import GATHERED_AHEAD, SUB_GROUP, bucket_size
-from millpond_platform.runs.adapter_files import with_published_names, without_heads
+from millpond_platform.runs.adapter_files import only_lora, with_published_names
 from millpond_platform.runs.tensor_files import Weights
 from millpond_platform.runs.worker_group import folds_its_parent
 from millpond_platform.spec.execution import Execution
@@ -23,6 +24,7 @@ from millpond_train.engine.flat_weights import FlatWeights
 from millpond_train.model.folding import weight_changes
 from millpond_train.model.kept_base import KeptBase
 from millpond_train.model.loaded_model import DTYPES, LoadedModel
+from millpond_train.model.vocabulary import make_trainable, start_from
 from millpond_train.step.model import StepModel
 
 
@@ -64,7 +66,12 @@ def load_model(
     load = partial(LoadedModel, plan, device, dtype, folder, is_sharded=is_sharded)
     loaded = kept.lend(plan, load) if kept else load()
     del sharding
-    parent = without_heads(parent)
+    if is_sharded and getattr(layout.read_config(folder), "tie_word_embeddings", False):
+        _tie_a_copied_head(loaded.base)
+    rows, gathered = {}, deepspeed.zero.GatheredParameters
+    if vocabulary := plan.vocabulary:
+        rows = start_from(loaded.base, vocabulary, parent, gathered, is_full=plan.is_full)
+    parent = only_lora(parent)
     if folds_its_parent(plan, execution):
         _fold_into(loaded.base, with_published_names(parent, loaded.decoder))
         parent = {}  # it is now part of the base model
@@ -72,6 +79,8 @@ def load_model(
         adapted = loaded.trained_whole()
     else:
         adapted = loaded.add_trainable_adapter(parent if plan.frozen_ranks.linear else None)
+        if vocabulary:
+            make_trainable(loaded.base, vocabulary, rows)
     model = StepModel(adapted, execution.fast_paths, plan.heads, plan.method_options.temperature)
     if execution.activation_checkpointing:
         model.checkpoint_activations()
@@ -84,6 +93,16 @@ def load_model(
         # DeepSpeed releases such a layer once its input has a gradient: at once, if it needs none.
         loaded.base.enable_input_require_grads()
     return model
+
+
+def _tie_a_copied_head(base: Any) -> None:
+    """Ties a head that the files hold a copy of, as transformers does where it can compare them."""
+    embedding, head = base.get_input_embeddings().weight, base.get_output_embeddings()
+    if head.weight is not embedding:
+        with deepspeed.zero.GatheredParameters([embedding, head.weight]):
+            is_a_copy = torch.equal(embedding, head.weight)
+        if is_a_copy:
+            head.weight = embedding
 
 
 @torch.no_grad()

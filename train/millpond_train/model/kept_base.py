@@ -34,7 +34,8 @@ class KeptBase:
     ) -> dict[FastPath, str]:
         """Returns the paths to drop. The probe is seeded, so one that has passed would again."""
         adapter = (plan.own_lora, plan.own_ranks, plan.rslora, plan.optimizer.seed, plan.parent)
-        probed = (*adapter, plan.heads, execution.fast_paths, execution.activation_checkpointing)
+        paths = (execution.fast_paths, execution.activation_checkpointing)
+        probed = (*adapter, plan.heads, plan.vocabulary, *paths)
         if probed in self._passed:
             return {}
         if not (dropped := probe()):

@@ -1,5 +1,6 @@
 """Loads a pinned base model, for training, chat or merging, and puts adapters on it."""
 
+import hashlib
 import uuid
 import warnings
 import weakref
@@ -25,14 +26,15 @@ from millpond_platform.models.architecture import read_shape
 from millpond_platform.models.files import find_model, find_pinned
 from millpond_platform.packing.seeds import derived_seed
 from millpond_platform.runs import adapter_files
-from millpond_platform.runs.adapter_files import with_published_names
+from millpond_platform.runs.adapter_files import only_lora, with_published_names
 from millpond_platform.runs.folder import RunFolder
 from millpond_platform.runs.published import PublishedAdapter, read_published
 from millpond_platform.runs.tensor_files import Weights
 from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.recipe import BaseModelPin
-from millpond_platform.spec.targets import Quantised
+from millpond_platform.spec.targets import HEADS, Quantised, is_lora
 from millpond_train.model.loading import load_base
+from millpond_train.model.vocabulary import put_in
 from millpond_train.step import experts, nf4
 from millpond_train.step.lora import add_adapter, add_parent, load_adapter, lora_config
 
@@ -73,7 +75,19 @@ class TrainedAdapter:
     @property
     def base_key(self) -> tuple[object, ...]:
         """A key that is equal for the adapters that can share one base model."""
-        return self.plan.base_model.id, self.plan.base_model.revision, self.plan.quantised
+        plan = self.plan
+        key = plan.base_model.id, plan.base_model.revision, plan.quantised
+        return (*key, self.replacements) if plan.vocabulary else key
+
+    @cached_property
+    def replacements(self) -> str | None:
+        """Identifies what the adapter puts in place of the base's own weights, if anything."""
+        if not self.plan.vocabulary:
+            return None
+        digest = hashlib.sha256(self.plan.vocabulary.to_json())
+        for name in sorted(self.weights.keys() - only_lora(self.weights).keys()):
+            digest.update(self.weights[name].numpy().data)
+        return digest.hexdigest()
 
     def prompter(self) -> Prompter:
         return Prompter(self.plan, self.template)
@@ -153,6 +167,7 @@ class SharedBase:
             )
         self.decoder = layout.name_in(self.base, self.base.get_decoder())
         self._adapted: PeftModel | None = None
+        self._replacements: str | None = None
         self._names: weakref.WeakKeyDictionary[TrainedAdapter, str] = weakref.WeakKeyDictionary()
 
     def attach(self, adapter: TrainedAdapter) -> str:
@@ -178,6 +193,13 @@ class SharedBase:
     def _attach(self, adapter: TrainedAdapter) -> str:
         name, config = uuid.uuid4().hex, published_config(self._layout, adapter.plan)
         weights = with_published_names(adapter.weights, self.decoder)
+        if self._adapted is None:
+            put_in(self.base, adapter.plan.vocabulary, weights)
+            self._replacements = adapter.replacements
+        elif adapter.replacements != self._replacements:
+            raise self._error("Adapters with different embeddings cannot share a copy of {model}.")
+        if adapter.plan.vocabulary:
+            weights = {n: one for n, one in weights.items() if is_lora(n) or n in HEADS}
         try:
             with (
                 warnings.catch_warnings(action="ignore"),  # PEFT warns of what it corrects itself

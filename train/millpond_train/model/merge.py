@@ -20,6 +20,7 @@ from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.targets import SCORE_HEAD
 from millpond_train.model.loaded_model import DTYPES, LoadedModel
 from millpond_train.model.saving import save_as_published
+from millpond_train.model.vocabulary import put_in
 from millpond_train.step import nf4
 
 _PROBE_TOKENS = 32
@@ -40,13 +41,15 @@ def merge_in_place(folder: Path, plan: Plan, base_files: ModelFiles, precision: 
     base = LoadedModel(plan, torch.device("cpu"), dtype, base_files.folder, towers=True).base
     if plan.quantize:
         nf4.unpack(base)
+    put_in(base, plan.vocabulary, {})
     vocabulary = base.get_input_embeddings().num_embeddings
     length = min(_PROBE_TOKENS, plan.dataset.max_sequence_length)
     probe = torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(0))
     config = LoraConfig.from_pretrained(str(folder))
     score = load_file(folder / WEIGHTS_FILE)[SCORE_HEAD].to(dtype) if plan.heads else None
     if plan.heads:  # not every family has a class with that head, so it is put on afterwards
-        config.task_type, config.modules_to_save = TaskType.CAUSAL_LM, None
+        config.task_type = TaskType.CAUSAL_LM
+        config.modules_to_save = [*plan.vocabulary.whole] if plan.vocabulary else None
 
     def logits_of(model: Any) -> torch.Tensor:
         output = model(input_ids=probe, output_hidden_states=score is not None)
@@ -70,7 +73,7 @@ def merge_in_place(folder: Path, plan: Plan, base_files: ModelFiles, precision: 
         )
     for name in (CONFIG_FILE, WEIGHTS_FILE):  # or transformers would apply the adapter again
         (folder / name).unlink()
-    save_as_published(merged, base_files, folder, plan.stop_token_ids[0], score)
+    save_as_published(merged, base_files, folder, plan, score)
     return drift
 
 

@@ -15,7 +15,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from millpond_platform.models.files import ModelFiles
 from millpond_platform.models.scorers import scorer_of
 from millpond_platform.results.adapter import MODEL_INDEX
-from millpond_platform.runs.tokenizer_files import read_config, write_config
+from millpond_platform.runs.tokenizer_files import read_config, set_vocabulary, write_config
+from millpond_platform.spec.plan import Plan
 
 _SHARD_BYTES = 2 * 10**9
 _BLOCK = re.compile(r".*?\.\d+\.|")
@@ -25,7 +26,7 @@ _SCORE = "score.weight"
 
 
 def save_as_published(
-    model: Any, base: ModelFiles, folder: Path, end_token: int, score: Tensor | None = None
+    model: Any, base: ModelFiles, folder: Path, plan: Plan, score: Tensor | None = None
 ) -> None:
     """Writes the weights and config.json, with any reward head. The model is left empty."""
     files: list[Any] = [safe_open(path, "pt") for path in base.fetch_weights()]
@@ -40,6 +41,9 @@ def save_as_published(
         if stack.ndim == 3 and stored[name].get_slice(name).get_shape() != list(stack.shape):
             tensors[name] = stack.mT
     unloaded = _unloaded(tensors, stored, was_packed=was_packed)
+    lengths = {one.shape[:1] for one in (unloaded or {}).values()}
+    if plan.vocabulary and plan.vocabulary.grows and (plan.vocabulary.base_size,) in lengths:
+        unloaded = None  # they have matrices of their own, which lack the new rows
     head = {} if score is None else {_SCORE: score}
     _save_shards(tensors | (unloaded or {}) | head, folder)
 
@@ -49,7 +53,8 @@ def save_as_published(
             part.pop(key, None)
         for key in part.keys() & _EXTRA_LAYER_COUNTS if unloaded is None else ():
             part[key] = 0
-    config.get("text_config", config)["eos_token_id"] = end_token
+    config.get("text_config", config)["eos_token_id"] = plan.stop_token_ids[0]
+    set_vocabulary(config, plan.vocabulary)
     if head:
         config |= {"id2label": {"0": "reward"}, "label2id": {"reward": 0}}
         if scorer := scorer_of(base.folder).stock:

@@ -25,8 +25,13 @@ def plain_log_probs(logits: Tensor, targets: Targets, temperature: float = 1) ->
 class ChunkedHead(nn.Linear):
     """An output head that can give log-probabilities. ZeRO 3 gathers a weight only for its module.
 
-    With `targets`, the input has a row for each of their places.
+    With `targets`, the input has a row for each of their places. `token_rows.py` may give it
+    trained rows, whose logits take the place of the frozen weight's.
     """
+
+    own_rows: Tensor
+    own_ids: Tensor
+    own_slots: Tensor  # each token's place among those rows, or -1
 
     def forward(
         self,
@@ -35,17 +40,27 @@ class ChunkedHead(nn.Linear):
         rule: LogitRule | None = None,
         softmax: Softmax = eager_softmax,
     ) -> Any:
+        own = input.to(self.weight.dtype) @ self.own_rows.T if hasattr(self, "own_rows") else None
         if targets is None or rule is None:
-            return super().forward(input)
-        function = _TrainedHead if self.weight.requires_grad else _FrozenHead
-        loss = _Loss(targets, rule, softmax)
-        return function.apply(input.to(self.weight.dtype), self.weight, self.bias, loss)
+            logits = super().forward(input)
+            if own is None:
+                return logits
+            own = own if self.bias is None else own + self.bias[self.own_ids]
+            return logits.index_copy(-1, self.own_ids, own)
+        hidden, loss = input.to(self.weight.dtype), _Loss(targets, rule, softmax)
+        if self.weight.requires_grad:
+            return _TrainedHead.apply(hidden, self.weight, self.bias, loss)
+        if own is not None:
+            loss = loss._replace(own_ids=self.own_ids, own_slots=self.own_slots)
+        return _FrozenHead.apply(hidden, self.weight, self.bias, own, loss)
 
 
 class _Loss(NamedTuple):
     targets: Targets
     rule: LogitRule
     softmax: Softmax
+    own_ids: Any = None  # as the head has them, if it has trained rows
+    own_slots: Any = None
 
     def log_probs(
         self,
@@ -53,12 +68,14 @@ class _Loss(NamedTuple):
         weight: Tensor,
         bias: Tensor | None,
         use_gradient: Callable[[slice, Tensor], object] | None = None,
+        of_rows: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the targets' log-probabilities, and at forks the slopes of any soft cap.
 
         `use_gradient` gets each chunk of places, with what the softmax left of their logits.
+        `of_rows` has the logits of any trained rows.
         """
-        targets, rule, softmax = self
+        targets, rule, softmax, *_ = self
         most = LOGIT_CHUNK_ROWS[hidden.device.type]
         size = -(-len(hidden) // -(-len(hidden) // most))
         # Always the same size: buffers this large, if they varied, would leave holes in the heap.
@@ -67,6 +84,8 @@ class _Loss(NamedTuple):
         for start in range(0, len(hidden), size):
             places = slice(start, min(start + size, len(hidden)))
             logits = torch.mm(hidden[places], weight.T, out=buffer[: places.stop - start])
+            if of_rows is not None:
+                logits.index_copy_(1, self.own_ids, of_rows[places])
             if targets.forks is not None:
                 own = slice(targets.starts[start], targets.starts[places.stop])
                 own_logits.append(logits[targets.rows[own] - start, targets.ids[own]])
@@ -87,7 +106,10 @@ class _Loss(NamedTuple):
         """Returns for each fork what its gradient has more than its place's first target's."""
         if self.targets.forks is None:
             return None
-        rows = weight[self.targets.ids[self.targets.forks]].float()
+        ids = self.targets.ids[self.targets.forks]
+        rows = weight[ids].float()
+        if self.own_slots is not None:  # a trained row's share goes back through its own logit
+            rows *= self.own_slots[ids, None] < 0
         others, firsts = rows if slopes is None else rows * slopes[..., None]
         difference: Tensor = others - firsts
         return difference
@@ -96,6 +118,21 @@ class _Loss(NamedTuple):
         """Returns for each place how much it takes of the gradient that the softmax leaves."""
         sums = grad.new_zeros(len(self.targets.places))
         return sums.index_add_(0, self.targets.rows, grad, alpha=-self.rule.scale)[:, None]
+
+    def moved_at_forks(self, grad: Tensor, forks: Tensor, slopes: Tensor | None) -> Tensor:
+        """Returns what each fork adds to the gradients of its own logit and its place's first."""
+        own = grad[forks[0]] * self.rule.scale
+        return torch.stack([own, -own]) * (1 if slopes is None else slopes)
+
+    def rows_grad(self, grad: Tensor, left: Tensor, slopes: Tensor | None) -> Tensor:
+        """Returns the gradient of the trained rows' logits, from what the softmax left of them."""
+        total = left * self.amounts(grad)
+        if (forks := self.targets.forks) is not None:
+            slots = self.own_slots[self.targets.ids[forks]]
+            moved = self.moved_at_forks(grad, forks, slopes) * (slots >= 0)
+            at = self.targets.rows[forks[0]] * total.shape[1] + slots.clamp(min=0)
+            total.view(-1).index_add_(0, at.flatten(), moved.flatten())
+        return total.to(left.dtype)
 
     def hidden_grad(self, grad: Tensor, descent: Tensor, differences: Tensor | None) -> Tensor:
         total = descent * self.amounts(grad)
@@ -110,23 +147,34 @@ class _FrozenHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: _Loss
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        of_rows: Tensor | None,
+        loss: _Loss,
     ) -> Tensor:
-        if not ctx.needs_input_grad[0]:
-            return loss.log_probs(hidden, weight, bias)[0]
+        if not any(ctx.needs_input_grad):
+            return loss.log_probs(hidden, weight, bias, None, of_rows)[0]
         descent = torch.empty_like(hidden)
+        left = None if of_rows is None else torch.empty_like(of_rows)
 
         def use(places: slice, of_logits: Tensor) -> None:
+            if left is not None:
+                left[places] = of_logits.index_select(1, loss.own_ids)
+                of_logits.index_fill_(1, loss.own_ids, 0)
             torch.mm(of_logits, weight, out=descent[places])
 
-        log_probs, slopes = loss.log_probs(hidden, weight, bias, use)
-        ctx.save_for_backward(descent, loss.differences(weight, slopes))
+        log_probs, slopes = loss.log_probs(hidden, weight, bias, use, of_rows)
+        ctx.save_for_backward(descent, loss.differences(weight, slopes), left, slopes)
         ctx.loss = loss
         return log_probs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.loss.hidden_grad(grad, *ctx.saved_tensors), None, None, None
+        (descent, differences, left, slopes), loss = ctx.saved_tensors, ctx.loss
+        rows_grad = None if left is None else loss.rows_grad(grad, left, slopes)
+        return loss.hidden_grad(grad, descent, differences), None, None, rows_grad, None
 
 
 class _TrainedHead(torch.autograd.Function):
@@ -156,8 +204,7 @@ class _TrainedHead(torch.autograd.Function):
 
         _, slopes = loss.log_probs(hidden, weight, bias, use)
         if (forks := loss.targets.forks) is not None:
-            own = grad[forks[0]] * loss.rule.scale
-            moved = torch.stack([own, -own]) * (1 if slopes is None else slopes)
+            moved = loss.moved_at_forks(grad, forks, slopes)
             ids, inputs = loss.targets.ids[forks].flatten(), hidden[loss.targets.rows[forks[0]]]
             weight_grad.index_add_(0, ids, (moved[..., None] * inputs).flatten(0, 1).to(weight))
             if bias_grad is not None:

@@ -18,7 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from millpond_platform.models.fused_blocks import uses_gelu
 from millpond_platform.models.layout import other_media
 from millpond_platform.packing.fast_paths import FastPath, usable
-from millpond_platform.spec.targets import HEADS
+from millpond_platform.spec.targets import HEADS, TOKEN_ROWS
 from millpond_train.step import kernels
 from millpond_train.step.attention import FOREST_ATTENTION
 from millpond_train.step.batch import Batch, Continuation, Forest
@@ -31,6 +31,7 @@ from millpond_train.step.loss import ChunkedHead, plain_log_probs
 from millpond_train.step.projection import ADAPTER
 from millpond_train.step.recurrence import Recurrence
 from millpond_train.step.softmax import LogitRule, compiled_softmax, eager_softmax
+from millpond_train.step.token_rows import OWN_ROWS
 
 
 class RewardHead(nn.Linear):
@@ -132,7 +133,7 @@ class StepModel(nn.Module):
     def trained_parameters(self) -> dict[str, nn.Parameter]:
         """Returns the trained parameters. An adapter's have the names of a PEFT adapter file."""
         own = {
-            name.replace(f".{ADAPTER}.", "."): parameter
+            name.replace(f".{ADAPTER}.", ".").replace(OWN_ROWS, TOKEN_ROWS): parameter
             for name, parameter in self.adapted.named_parameters()
             if parameter.requires_grad
         }

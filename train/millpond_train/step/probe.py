@@ -16,6 +16,7 @@ from millpond_platform.packing.fast_paths import FastPath, usable
 from millpond_platform.packing.forest import Example, pack
 from millpond_train.step.model import StepModel
 from millpond_train.step.passes import Forward, add_gradients, outputs_of
+from millpond_train.step.token_rows import ids_with_rows
 
 # What rounding can explain: the mean gap between per-token losses, and the gradients' relative one.
 LOSS_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
@@ -24,6 +25,7 @@ _GRADIENT_TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 0.4}
 _BUDGET_FOR_A_STEM = 20
 # Shorter than each of them.
 _SHORT_WINDOW = 6
+_PLACES_OF_TRAINED_ROWS = (4, 9, 2)  # among their tokens: two at forks, and one in the stem
 _WINDOW_NAMES = ("sliding_window", "attention_chunk_size")
 # Of what the adapter adds to a layer's output, for inputs of size 1.
 _ADAPTER_SIZE = 0.05
@@ -54,7 +56,8 @@ def drop_wrong_paths(
     wanted = [path for path in FastPath if path in model.fast_paths]
     if not wanted:
         return {}
-    examples = _forking_examples(model.base.get_input_embeddings().num_embeddings)
+    vocabulary = model.base.get_input_embeddings().num_embeddings
+    examples = _forking_examples(vocabulary, ids_with_rows(model))
     count = sum(example.trained_count for example in examples)
 
     def outcome(paths: list[FastPath]) -> _Outcome:
@@ -193,9 +196,12 @@ def _long_windows(model: StepModel) -> list[tuple[Any, str, int]]:
     ]
 
 
-def _forking_examples(vocabulary: int) -> list[Example]:
-    """Returns short examples that fork at several depths."""
-    fresh = iter(np.random.default_rng(0).permutation(min(vocabulary, 1000)).tolist())
+def _forking_examples(vocabulary: int, with_rows: list[int]) -> list[Example]:
+    """Returns short examples that fork at several depths, and hold tokens with trained rows."""
+    ids = np.random.default_rng(0).permutation(min(vocabulary, 1000)).tolist()
+    for place, number in zip(_PLACES_OF_TRAINED_ROWS, with_rows, strict=False):
+        ids[place] = number
+    fresh = iter(ids)
     examples = []
     tokens = [next(fresh) for _ in range(4)]
     for shared in (4, 7, 9, 5, 4):

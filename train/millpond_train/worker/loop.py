@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from pydantic.alias_generators import to_snake
 
-from millpond_platform.chat.tokenizer import load_tokenizer
+from millpond_platform.chat.tokenizer import load_tokenizer, with_tokens
 from millpond_platform.common.errors import (
     FolderError,
     GraderError,
@@ -75,7 +75,7 @@ class Attempt:
         with recorder.timing("download"):
             self._files, tokenizer_files = find_pinned(folder.base_model(plan))
         with recorder.timing("load"):
-            self._tokenizer = load_tokenizer(tokenizer_files)
+            self._tokenizer = with_tokens(load_tokenizer(tokenizer_files), plan.added_tokens)
             self._tokenizer.chat_template = folder.template(plan) or None
             self._parent = folder.parent(plan)
             self._engine = engine = self._load_engine(kept)

@@ -31,6 +31,7 @@ from millpond_platform.spec.targets import BUCKET_HEAD, HEADS, SCORE_HEAD
 from millpond_train.engine.engine import DeepSpeedEngine
 from millpond_train.model.loaded_model import DTYPES, LoadedModel, published_config
 from millpond_train.model.saving import save_as_published
+from millpond_train.model.vocabulary import put_in
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Publisher:
         # PEFT refuses dropout in an adapter that has experts.
         config.lora_dropout = 0 if config.target_parameters else plan.own_lora.dropout
         config.base_model_name_or_path, config.revision = plan.base_model.id, self.base_files.commit
+        vars(config).update(plan.peft_settings)
         config.save_pretrained(str(folder))
         (folder / WEIGHTS_FILE).write_bytes(weights)
         return self._describe(folder, trained, sha256(weights), {})
@@ -61,6 +63,7 @@ class Publisher:
         plan, dtype = self.run.plan, DTYPES[self.engine.execution.precision]
         cpu, heads = torch.device("cpu"), Weights()
         model = LoadedModel(plan, cpu, dtype, self.base_files.folder, towers=True).base
+        put_in(model, plan.vocabulary, {})
         for one in trained:
             heartbeat()
             if one.name in HEADS:
@@ -70,7 +73,7 @@ class Publisher:
             pieces = [torch.tensor(piece).to(dtype) for piece in one.pieces]
             weight.data = torch.cat(pieces).view(one.shape)
         score = torch.tensor(heads[SCORE_HEAD]).to(dtype) if heads else None
-        save_as_published(model, self.base_files, folder, plan.stop_token_ids[0], score)
+        save_as_published(model, self.base_files, folder, plan, score)
         hashes = {}
         for path in sorted(folder.glob("*.safetensors")):
             with path.open("rb") as file:
@@ -91,7 +94,9 @@ class Publisher:
         if BUCKET_HEAD in heads:  # stock transformers has no place for it
             save_file({BUCKET_HEAD: heads[BUCKET_HEAD]}, folder / BUCKET_HEAD_FILE)
         self.tokenizer.save_pretrained(folder)
-        copy_tokenizer(Path(self.tokenizer.name_or_path), folder, is_merged=plan.is_full)
+        copy_tokenizer(
+            Path(self.tokenizer.name_or_path), folder, plan.added_tokens, is_merged=plan.is_full
+        )
         if plan.heads:
             set_pad_token(folder, plan)
         generation = self.engine.model.base.generation_config.to_diff_dict()

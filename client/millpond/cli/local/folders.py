@@ -71,8 +71,18 @@ def compared_folder(location: str) -> ComparedRun:
     plan, pattern = _plan_and_answer_regex(folder)
     if not plan:
         return ComparedRun(location, state, result, {})
-    own = {"rslora": plan.rslora, "quantize": plan.quantize, "answerRegex": pattern}
+    own: dict[str, object] = {
+        "rslora": plan.rslora,
+        "quantize": plan.quantize,
+        "answerRegex": pattern,
+    }
     own |= plan.optimizer_options.model_dump() | plan.method_options.model_dump()
+    if vocabulary := plan.vocabulary:
+        own |= {
+            "addTokens": [one.content for one in vocabulary.tokens] or None,
+            "trainEmbeddings": vocabulary.matrices[0] in vocabulary.whole,
+            "trainHead": vocabulary.trains_whole_head,
+        }
     settings = settings_in(plan.model_dump(mode="json") | {"millpond": own})
     epochs = epochs_trained(plan.schedule, result, result.steps) if result else None
     return ComparedRun(location, state, result, settings, epochs=epochs)

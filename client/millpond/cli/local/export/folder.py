@@ -53,6 +53,7 @@ def require_settings(folder: Path, plan: Plan) -> None:
     if not plan.is_full:
         lora, rslora = plan.published, plan.publishes_rslora
         expected[CONFIG_FILE] = {"r": lora.rank, "lora_alpha": lora.alpha, "use_rslora": rslora}
+        expected[CONFIG_FILE] |= plan.peft_settings
     expected["generation_config.json"] = {"eos_token_id": list(plan.stop_token_ids)}
     expected["tokenizer_config.json"] = {}
     for name, values in expected.items():
@@ -96,7 +97,8 @@ def fit_to_base(export: Export, folder: Path, *, is_merged: bool) -> tuple[Expor
     pin = export.plan.base_model
     require_base(export.plan)
     base = find_model(pin.id, pin.revision)
-    copy_tokenizer(find_pinned_tokenizer(base, pin).folder, folder, is_merged=is_merged)
+    tokenizer = find_pinned_tokenizer(base, pin).folder
+    copy_tokenizer(tokenizer, folder, export.plan.added_tokens, is_merged=is_merged)
     _set_pad_token(folder, export.plan)
     if "text_config" in read_config(base.folder / "config.json") and _has_text_only_names(folder):
         export = _renamed(export, folder, base)

@@ -33,6 +33,7 @@ from millpond_platform.runs.tokenizer_files import (
     portable_class,
     read_config,
     read_template,
+    set_vocabulary,
     special_tokens,
     write_config,
 )
@@ -204,6 +205,8 @@ def _converter_input(plan: Plan, folder: Path, model: ModelFiles, source: Path) 
     described = (model.folder / name for name in ("config.json", "model.safetensors.index.json"))
     for file in filter(Path.exists, described):
         shutil.copyfile(file, source / file.name)
+    set_vocabulary(of_model := read_config(source / "config.json"), plan.vocabulary)
+    write_config(source / "config.json", of_model)
     config, variables = read_config(source / TOKENIZER_CONFIG), dict(plan.template_kwargs)
     end = _tokenizer(folder).id_to_token(plan.stop_token_ids[0])
     eos = special_tokens(folder).get("eos_token")

@@ -48,6 +48,12 @@ def vllm_command(plan: Plan, out: Path, precision: str | None, notify: Notify) -
         fix = "This family has no stock sequence-classification class for vLLM to load."
         notify(f"{_SCORE_IT} {fix if precision else 'For vLLM, export it with --merged.'}")
         return None
+    if plan.vocabulary and not precision:
+        notify(
+            "vLLM cannot load an adapter that has trained embeddings, rows or a head. For vLLM, "
+            "export it with --merged. The code in README.md loads it with PEFT."
+        )
+        return None
     if precision:
         words = [str(out), "--served-model-name", served_name(out)]
     else:
