@@ -1,35 +1,26 @@
 """The Python client of the service."""
 
-import logging
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from os import PathLike
 from typing import Any, Unpack
 
-from pydantic.alias_generators import to_camel
-
-from millpond import evaluations, parents
+from millpond import evaluations
 from millpond.connection import reworded
-from millpond.graders import with_graders_read
-from millpond.job_client import JOBS, JobRef
-from millpond.job_names import job_or_location
-from millpond.keywords import expanded, in_python_words, read_options
+from millpond.drafting import DraftingClient
+from millpond.job_client import JobRef
+from millpond.keywords import read_options
 from millpond.options import Data, Options
 from millpond.storage_client import StorageClient
 from millpond.subjects import subjects_of, take_request
-from millpond.sweeps import SWEEPS, Sweep, SweepClient, Values, grid_of, sweep_named
+from millpond.sweeps import SWEEPS, Sweep, Values, grid_of, sweep_named
 from millpond.tracking.job_feed import JobFeed
 from millpond.tracking.trackers import Trackers
-from millpond.transfers import upload_file
 from millpond.uploads import upload_data
-from millpond_platform.common.display import printable
 from millpond_platform.common.errors import (
     InputError,
-    MillpondError,
     NotFoundError,
 )
-from millpond_platform.results.adapter import nothing_published
 from millpond_platform.results.comparison import (
     ComparedRun,
     Comparison,
@@ -40,14 +31,12 @@ from millpond_platform.results.comparison import (
 from millpond_platform.results.data_report import DataCheck
 from millpond_platform.results.scoreboard import Scoreboard, scoreboard
 from millpond_platform.results.usage import Moment, Period, Usage
-from millpond_platform.spec.inheritance import inherited
 from millpond_platform.spec.recipe import Optimizer
 from millpond_platform.spec.recipe_input import as_qualification
 from millpond_platform.spec.run_options import QUALIFY_GROUPS
 from millpond_platform.spec.schedule import Schedule
 from millpond_platform.spec.settings import settings_in
-from millpond_platform.wire.native import Quote, SubmittedJob
-from millpond_platform.wire.openai.files import File
+from millpond_platform.wire.native import Quote
 from millpond_platform.wire.openpond.catalog import Catalog
 from millpond_platform.wire.openpond.estimate import Estimate
 from millpond_platform.wire.openpond.job import Job
@@ -56,35 +45,17 @@ from millpond_platform.wire.sweeps import SweepDetail, SweepQuote
 __all__ = ["Client", "Job"]
 
 _Subject = JobRef | PathLike[str]
-_Draft = dict[str, Any]  # the JSON of a short request
 
 
-class Client(SweepClient, StorageClient):
+class Client(DraftingClient, StorageClient):
     """A client of the service. Its defaults are MILLPOND_URL, MILLPOND_API_KEY and MILLPOND_TEAM.
 
     `on_note` gets each note on the data, such as an ignored column, before a job is queued. By
     default a note is a warning of the logger `millpond`, which Python prints.
     """
 
-    def __init__(
-        self,
-        url: str | None = None,
-        api_key: str | None = None,
-        team: str | None = None,
-        *,
-        on_note: Callable[[str], None] | None = None,
-    ) -> None:
-        super().__init__(url, api_key, team)
-        self._on_note: Callable[[str], None] = lambda note: (on_note or _log_note)(
-            self._reword(note)
-        )
-
     def gpus(self) -> Catalog:
         return self._connection.get(Catalog, "/v1/training/gpu-catalog")
-
-    def upload(self, path: str | PathLike[str]) -> File:
-        """Uploads a file, unless the team has already uploaded the same one under this name."""
-        return upload_file(self._connection, expanded(path))
 
     def check(self, data: Data, *, show: int = 0, **options: Unpack[Options]) -> DataCheck:
         """Tokenizes the data on the service, and returns the report, with `show` rows decoded."""
@@ -245,9 +216,6 @@ class Client(SweepClient, StorageClient):
         with reworded(self._reword):
             return compare([compared_job(self, one) for one in unique], by)
 
-    def _reword(self, message: str) -> str:
-        return in_python_words(message)
-
     def track(
         self, *job_ids: JobRef, mlflow: bool = False, wandb: bool = False
     ) -> dict[str, dict[str, str]]:
@@ -263,92 +231,6 @@ class Client(SweepClient, StorageClient):
         return trackers.send_all(
             [JobFeed(self, one) for one in ids], lambda: [*map(self.wait, ids)]
         )
-
-    def _quote(self, draft: _Draft, on_estimate: Callable[[Estimate], None] | None) -> Quote:
-        quote = self._connection.post(Quote, "/v1/millpond/quotes", json=draft)
-        for note in dict.fromkeys(quote.notes):
-            self._on_note(note)
-        if on_estimate:
-            on_estimate(quote.estimate)
-        return quote
-
-    def _quote_sweep(self, draft: _Draft) -> SweepQuote:
-        quote = self._connection.post(SweepQuote, "/v1/millpond/sweep-quotes", json=draft)
-        for note in quote.notes:
-            self._on_note(note)
-        return quote
-
-    def _queue(self, draft: _Draft) -> Job:
-        return self._connection.post_idempotent(SubmittedJob, JOBS, json=draft).job
-
-    def _cancel_quietly(self, job_id: str) -> None:
-        with suppress(MillpondError):  # the caller needs the error that led to this
-            self.cancel(job_id)
-
-    def _draft(self, data: Data, max_usd: float, options: Options) -> _Draft:
-        """Uploads the data and any parent, and returns the short request for them."""
-        with reworded(self._reword):
-            return self._short_request(data, max_usd, self._settings(options))
-
-    def _settings(self, options: Options) -> dict[str, Any]:
-        """Checks the keywords, reads the files that they name, and looks up their jobs."""
-        settings = with_graders_read(read_options(options), self._job_or_location)
-        if settings.get("reuse"):
-            settings["reuse"] = self.resolve(settings["reuse"])
-        if settings.get("resume_from") is not None:
-            settings["resume_from"] = self._job_or_location(settings["resume_from"])
-        return settings
-
-    def _short_request(self, data: Data, max_usd: float, settings: dict[str, Any]) -> _Draft:
-        objective = settings.pop("objective", None) or None
-        others = (settings.pop(split, None) for split in ("held_out", "kept_out"))
-        uploaded = upload_data(self.upload, self._on_note, data, *others)
-        draft = {
-            "name": settings.pop("name", None) or uploaded.job_name,
-            "idempotencyKey": settings.pop("idempotency_key", None) or str(uuid.uuid4()),
-            "maximumSpendUsd": max_usd,
-            "maximumWallSeconds": settings.pop("max_seconds", None),
-            "gpuSelection": objective and {"mode": "automatic", "objective": objective},
-            **uploaded.fields(),
-        }
-        if (parent := settings.pop("resume_from", None)) is not None:
-            known = parent_settings(self, parent)
-            if not (recipe := settings.get("recipe")):
-                settings = inherited(known, settings) | settings
-            if not (recipe or {}).get("baseModel"):
-                settings["model"] = settings.get("model") or known.get("baseModel")
-            if not parents.is_job(parent):
-                with parents.archived(parent) as archive:
-                    parent = self.upload(archive).id
-            draft["resumeFrom"] = parent
-        draft["exportApproved"] = settings.pop("export_approved", True)
-        for key in ("model", "recipe", "retention_days", "gpu", "reuse"):
-            draft[to_camel(key)] = settings.pop(key, None)
-        draft["settings"] = {to_camel(key): value for key, value in settings.items()}
-        return draft
-
-    def _job_or_location(self, given: JobRef | PathLike[str]) -> str:
-        if isinstance(given, PathLike):
-            return str(expanded(given).absolute())
-        if isinstance(given, str):
-            return job_or_location(given, self.resolve)
-        return self.resolve(given)
-
-
-def parent_settings(client: Client, name: str) -> dict[str, Any]:
-    """Returns the base model and the LoRA settings of a parent that the service can use."""
-    if parents.is_job(name):
-        for output in client.outputs(name).outputs:
-            if output.kind == "adapter":
-                return output.metadata
-        raise nothing_published(name, client.job(name).state)
-    parents.require_uploadable(name, settings := parents.settings_at(name))
-    return settings
-
-
-def _log_note(note: str) -> None:
-    """Logs a note with control characters escaped, since it may quote a column's name."""
-    logging.getLogger("millpond").warning("%s", printable(note))
 
 
 def compared_job(client: Client, job_id: str) -> ComparedRun:

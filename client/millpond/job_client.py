@@ -1,4 +1,4 @@
-"""The half of `Client` that finds, follows and ends jobs, and fetches what they made."""
+"""The part of `Client` that finds, follows and ends jobs, and fetches what they made."""
 
 import re
 import time

@@ -45,10 +45,11 @@ def test_only_millponds_own_words_are_reworded():
 
 def test_every_spelling_gives_the_same_job(pond, sums, tmp_path, monkeypatch):
     def recipe_of(**options):
-        return client.describe(client.submit(sums, **{"max_usd": 1} | options)).recipe
+        return client.describe(client.submit("~/sums.jsonl", **{"max_usd": 1} | options)).recipe
 
     client = pond.ann.client
     monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "sums.jsonl").write_bytes(sums.read_bytes())
     (tmp_path / "chat.jinja").write_text(TEMPLATE)
     (tmp_path / "recipe.yaml").write_text("baseModel: {id: tiny}\noptimizer: {learningRate: 3e-4}")
     own = {"template_kwargs": {"enable_thinking": False}, "rslora": True, "rank": 4}

@@ -22,7 +22,8 @@ from millpond.cli.flags import (
 from millpond.cli.help import COSTS, HARDWARE
 from millpond.cli.terminal import Terminal
 from millpond.cli.track import trackers_of
-from millpond.client import Client, parent_settings
+from millpond.client import Client
+from millpond.drafting import parent_settings
 from millpond.graders import with_graders_read
 from millpond.sweeps import sweep_named
 from millpond.tracking.job_feed import JobFeed

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -11,6 +11,7 @@ from starlette.datastructures import UploadFile
 from millpond_platform.admission import inputs
 from millpond_platform.common.errors import RecipeError, RequestError
 from millpond_platform.common.hashes import file_sha256
+from millpond_platform.common.sources import SIDES
 from millpond_platform.scheduler import retention
 from millpond_platform.scheduler.documents import JobDocuments
 from millpond_platform.spec.job import JOB_ID, JobSpec
@@ -65,12 +66,20 @@ def kept_files(call: Call, typed: Mapping[str, str]) -> dict[str, Kept]:
     return {field: kept for field, kept in found.items() if kept}
 
 
-def data_of(call: Call, typed: Mapping[str, str], field: str) -> str | list[str] | None:
+def data_of(call: Call, typed: Mapping[str, str], field: str) -> str | list[Any] | None:
     """Returns the uploads that a field of data names, as the short request takes them."""
     if not JOB_ID.fullmatch(name := typed.get(field, "")):
         return name or None
     with call.service.database.reading() as session:
-        return _uploads_of(spec_of(session, call.team, name, field), field)
+        spec = spec_of(session, call.team, name, field)
+    entries: list[Any] = _uploads_of(spec, field)
+    sources = (spec.recipe.millpond.sources or {}).get(SIDES[SIDE_FIELDS.index(field)], ())
+    place = 0
+    for source in sources:  # which takes the place of its files, with its weight and its limit
+        files = list(source.files)
+        place = next(at for at in range(place, len(entries)) if entries[at:][: len(files)] == files)
+        entries[place : place + len(files)] = [source.wire()]
+    return entries or None
 
 
 def template_of(call: Call, typed: Mapping[str, str]) -> str | None:

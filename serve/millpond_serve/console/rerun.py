@@ -27,7 +27,7 @@ from millpond_serve.console.reading import read_run
 
 _ANY_GRADER = {"kind": "pattern", "name": "any", "pattern": "."}
 # The form names the job for these, or leaves them to the step that submits it.
-_NOT_COPIED = ("graders", "chatTemplate", "moreUploads", "qualifyGroups")
+_NOT_COPIED = ("graders", "chatTemplate", "moreUploads", "sources", "qualifyGroups")
 
 
 def can_run_again(job: JobRow, spec: JobSpec) -> bool:
@@ -54,7 +54,7 @@ def form_of(session: Session, job: JobRow) -> JobForm:
         typed[field] = job.id if files else ""
     if own.chat_template:
         typed[TEMPLATE_FIELD] = job.id
-    if own.graders or (not recipe.graders and read_run(session, job).is_graded):  # or it had some
+    if own.graders or _had_graders(session, job, recipe):
         typed[JOB_FIELD] = job.id
     if parent := spec.data.parent:
         typed[PARENT_FIELD] = parent.id.partition(":")[0]
@@ -65,6 +65,11 @@ def form_of(session: Session, job: JobRow) -> JobForm:
     if job.retention_days is not None:
         typed["retentionDays"] = str(job.retention_days)
     return JobForm(typed)
+
+
+def _had_graders(session: Session, job: JobRow, recipe: Recipe) -> bool:
+    """Whether there is a sign of graders that have been deleted with the job's data."""
+    return not recipe.graders and read_run(session, job).is_graded
 
 
 def _as_asked(recipe: Recipe, fitted: tuple[str, ...]) -> Recipe:

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from millpond import Source
 from millpond_platform.spec.settings import SETTINGS
 from millpond_serve.console.field_values import text_of, value_of
 from support.adapters import save_random_adapter
@@ -99,7 +100,7 @@ def test_a_job_from_the_client_is_run_again_to_the_same_plan(start_pond, visit, 
         for start in (15, 20, 25)
     )
     job = client.submit(
-        [sums, more],
+        [sums, Source(more, weight=2)],
         held_out=held_out,
         kept_out=kept_out,
         recipe={"dataset": {"selection_seed": 3}, "millpond": {"offload": False}},
@@ -142,6 +143,13 @@ def test_a_job_from_the_client_is_run_again_to_the_same_plan(start_pond, visit, 
     form = ann.get(link)
     assert "The earlier held-out data cannot be used again" in form.text
     assert ("validationFile" in form.fields, "trainingFile" in form.fields) == (False, True)
+    for one in (job, second):
+        client.cancel(one)
+    for seconds in (0, 4 * 24 * 3600, 0, 0):  # past their retention
+        pond.tick(seconds)
+    form = ann.get(link)
+    assert "The earlier training data cannot be used again" in form.text
+    assert ("gradersOf" in form.fields, "any graders" in form.text) == (False, True)
 
 
 def test_a_job_is_continued_by_its_name(pond, visit, sums, tiny_model, tmp_path_factory):

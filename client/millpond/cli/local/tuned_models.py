@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from millpond import parents
-from millpond.client import Client, parent_settings
+from millpond.client import Client
+from millpond.drafting import parent_settings
 from millpond_platform.common.errors import FolderError, MillpondError, ParentError
 from millpond_platform.common.messages import Message, say
 from millpond_platform.results.adapter import WEIGHT_ENTRIES

@@ -11,6 +11,7 @@ from millpond_platform.common.errors import InputError, MillpondError
 from millpond_platform.common.units import assumed_price
 from millpond_platform.planning.work import PlannedJob
 from millpond_platform.results.data_report import Report, ShownText
+from millpond_platform.scheduler import retention
 from millpond_platform.scheduler.service import read_inventory
 from millpond_platform.spec.run_options import QUALIFY_GROUPS
 from millpond_platform.store import owned
@@ -52,8 +53,9 @@ def show_settings(call: Calling, again: str | None = None) -> Response:
     if not again:
         return _settings_page(call, JobForm(call.request.query_params), None)
     with call.service.database.reading() as session:
-        form = rerun.form_of(session, owned.find(session, JobRow, call.team, again))
-    return _settings_page(call, form, None, again)
+        job = owned.find(session, JobRow, call.team, again)
+        form = rerun.form_of(session, job)
+    return _settings_page(call, form, None, job)
 
 
 @router.post("")
@@ -131,7 +133,7 @@ def _redirect_to_review(form: JobForm) -> Response:
 
 
 def _settings_page(
-    call: Call, form: JobForm, refusal: Refusal | None, again: str | None = None
+    call: Call, form: JobForm, refusal: Refusal | None, again: JobRow | None = None
 ) -> Response:
     settings, address = call.service.settings, f"{UPLOADS}?{form.changed(once='').query}"
     return render(
@@ -148,7 +150,8 @@ def _settings_page(
         grader_settings=job_fields.GRADER_SETTINGS,
         max_grader_bytes=_MAX_GRADER_BYTES,
         folded_settings=job_fields.FOLDED_SETTINGS,
-        again=again,
+        again=again and again.id,
+        has_expired=again and retention.deletion_time(again) and not again.delete_at,
     )
 
 
