@@ -11,6 +11,7 @@ from millpond_serve.console.forms import number
 
 UNSTRIPPED = ("answerRegex",)
 TICKED = "on"
+_MAX_LENGTH = 500  # the form's address holds its fields, but a long recipe can be stored
 
 
 def kind_of(typed: Mapping[str, str]) -> dict[str, str]:
@@ -51,7 +52,7 @@ def text_of(setting: Setting, value: Any) -> str | None:
         setting.key in UNSTRIPPED or text == text.strip()
     )
     with suppress(InputError):
-        if is_kept and text.strip() and value_of(setting, text) == value:
+        if is_kept and 0 < len(text.strip()) <= _MAX_LENGTH and value_of(setting, text) == value:
             return text
     return None
 

@@ -56,6 +56,7 @@ def test_a_value_goes_into_a_field_only_if_it_comes_back_the_same():
         ("answer_regex", "a\nb"),
         ("target_modules", ["a,b"]),
         ("lr_schedule", "steps"),
+        ("target_modules", ["q_proj"] * 100),
     ]:
         assert text_of(SETTINGS[name], value) is None, name
 
