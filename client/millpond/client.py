@@ -217,16 +217,19 @@ class Client(DraftingClient, StorageClient):
             return compare([compared_job(self, one) for one in unique], by)
 
     def track(
-        self, *job_ids: JobRef, mlflow: bool = False, wandb: bool = False
+        self, *job_ids: JobRef | Sweep, mlflow: bool = False, wandb: bool = False
     ) -> dict[str, dict[str, str]]:
-        """Sends the jobs' metrics from this machine to MLflow or W&B, until the jobs have ended.
+        """Sends jobs' or sweeps' metrics from this machine to MLflow or W&B, until they end.
 
         Returns where each tracker has each run. If one is still behind at the end, it raises a
         ServiceError, and another call sends only the rest.
         """
         if not (mlflow or wandb):
             raise InputError("No tracker was named. Give mlflow=True, wandb=True or both.")
-        ids = list(dict.fromkeys(self.job(one).id for one in job_ids))
+        sweeps = (
+            one if isinstance(one, Sweep) else sweep_named(self, one) or [one] for one in job_ids
+        )
+        ids = list(dict.fromkeys(self.job(one).id for jobs in sweeps for one in jobs))
         trackers = Trackers(self._on_note, mlflow=mlflow, wandb=wandb)
         return trackers.send_all(
             [JobFeed(self, one) for one in ids], lambda: [*map(self.wait, ids)]

@@ -10,16 +10,13 @@ from millpond.cli.remote import JobId, connect
 from millpond.cli.score_view import show_comparison
 from millpond.cli.scoreboard_view import show_scoreboard
 from millpond.cli.terminal import Terminal
-from millpond.cli.track import trackers_of
+from millpond.cli.track import runs_named, trackers_of
 from millpond.client import Client, compared_job
 from millpond.installation import require_whole_product
-from millpond.job_names import job_or_location
 from millpond.parents import is_job
-from millpond.sweeps import sweep_named
 from millpond.tracking.job_feed import JobFeed
 from millpond_platform.results import comparison
 from millpond_platform.results.scoreboard import entries_of, scoreboard
-from millpond_platform.spec.sweep import SWEEP_ID_START
 
 
 def download(
@@ -75,7 +72,7 @@ def compare(
     It shows each run's difference from the best, with a 95% confidence interval. Evaluations are
     paired with the first instead.
     """
-    unique = dict.fromkeys(one for name in names for one in _runs_named(name))
+    unique = dict.fromkeys(one for name in names for one in runs_named(name))
     runs = [_compared(name) for name in unique]
     if entries := entries_of(runs, by):
         return show_scoreboard(terminal, scoreboard(entries))
@@ -84,14 +81,6 @@ def compare(
         terminal.print_json(ranking.model_dump(mode="json"))
     else:
         show_comparison(terminal, ranking)
-
-
-def _runs_named(name: str) -> list[str]:
-    if SWEEP_ID_START.fullmatch(name) and not Path(name).is_dir():
-        with Client() as client:
-            if sweep := sweep_named(client, name):
-                return [job.id for job in sweep]
-    return [job_or_location(name)]
 
 
 def _compared(name: str) -> comparison.ComparedRun:

@@ -16,6 +16,8 @@ from millpond_platform.common.hashes import sha256
 from millpond_platform.results.adapter import WEIGHTS_FILE
 from millpond_train.model.loaded_model import TrainedAdapter
 from millpond_train.model.loading import load_base
+from support import hub_uploads
+from support.hub import point_at
 from support.models import save_model
 from support.rows import user
 from support.runs import make_run, train_all
@@ -172,3 +174,69 @@ def test_the_card_says_how_many_epochs_were_trained(runs):
     card = Path(f"{runs['registered']}/adapter/README.md").read_text()
     assert "| Epochs trained | 0.727 |" in card  # 8 rows of 11, though the recipe has 3 epochs
     assert "3 epochs" not in card
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with hub_uploads.running_hub() as hub:
+        point_at(monkeypatch, hub.url, hub_uploads.WRITER, tmp_path / "cache")
+        yield hub
+
+
+def test_a_push_is_private_has_no_paths_and_replaces_the_last(
+    runs, hub, millpond, export, tmp_path
+):
+    folder = shutil.copytree(f"{runs['head']}/adapter", tmp_path / "adapter")
+    (folder / "customers.jsonl").write_text("{}")
+    status, printed, said = millpond("export", folder, "--push", "triage")
+    assert (status, printed) == (0, f"Pushed to {hub.url}/ann/triage, which is private.\n")
+    assert "not uploaded: customers.jsonl" in said
+    repo, base = hub.repos["ann/triage"], Path(runs["head"].run().plan.base_model.id)
+    assert (repo.is_private, "customers.jsonl" in repo.files) == (True, False)
+    assert repo.files[WEIGHTS_FILE] == (folder / WEIGHTS_FILE).read_bytes()
+    assert json.loads(repo.files["adapter_config.json"])["base_model_name_or_path"] == base.name
+    assert str(base) in (folder / "README.md").read_text()
+    assert not [name for name, one in repo.files.items() if str(base.parent).encode() in one]
+
+    repo.files |= {"LICENSE": b"", "old/model.safetensors": b"", "model-1-of-2.safetensors": b""}
+    status, said = export(runs["head"], "--merged", "--push", "ann/triage", "--public")
+    assert (status, said["hub"]["private"], repo.commits) == (0, True, 2)
+    written = {path.name for path in Path(said["path"]).iterdir()}
+    assert repo.files.keys() == written | {"LICENSE", "old/model.safetensors"}
+    assert not [name for name, one in repo.files.items() if str(base.parent).encode() in one]
+
+    assert export(runs["head"], "--push", "open", "--public", out="open")[0] == 0
+    assert not hub.repos["ann/open"].is_private
+
+
+@pytest.mark.parametrize(
+    ("name", "token", "cause"),
+    [
+        ("ann/open", hub_uploads.WRITER, "is public"),
+        ("ann/base", hub_uploads.WRITER, "did not export"),
+        ("ann/empty", hub_uploads.READER, "may write"),
+        ("ann/new", hub_uploads.READER, "may write"),
+        ("ann/new", "expired", "answered 401"),
+        ("ann/new", "", "needs a token"),
+        ("a/b/c", hub_uploads.WRITER, "OWNER/NAME"),
+    ],
+)
+def test_a_push_is_refused_before_the_merge(name, token, cause, runs, hub, export, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", token)
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", f"{runs['head']}/no-token")
+    monkeypatch.delattr("millpond.cli.local.export.folder.merge")
+    hub.repos |= {
+        "ann/open": hub_uploads.Repo(is_private=False),
+        "ann/base": hub_uploads.Repo(files={"model.safetensors": b""}),
+        "ann/empty": hub_uploads.Repo(),
+    }
+    status, said = export(runs["head"], "--merged", "--push", name)
+    assert (status, cause in said["error"]["message"]) == (2, True)
+    assert [repo.commits for repo in hub.repos.values()] == [0, 0, 0]
+
+
+def test_a_failed_upload_keeps_the_folder(runs, hub, export, tmp_path):
+    hub.is_full = True
+    status, said = export(runs["head"], "--push", "triage")
+    assert (status, "no room" in said["error"]["message"]) == (1, True)
+    assert (tmp_path / "out" / WEIGHTS_FILE).exists()

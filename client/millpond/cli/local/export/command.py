@@ -1,6 +1,7 @@
 """`millpond export`: its flags, and its steps in order."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal
 
 import typer
@@ -31,7 +32,9 @@ def export(
     name: Annotated[
         str, typer.Argument(metavar="JOB_OR_DIR", help="A job's name or id, or a run folder.")
     ],
-    out: Annotated[Path, option("DIR", "The folder to write, which must be new or empty.")],
+    out: Annotated[
+        Path | None, option("DIR", "The folder to write, which must be new or empty.")
+    ] = None,
     merged: Annotated[bool, switch("--merged", "Merge the adapter into its model.")] = False,
     gguf: Annotated[
         str | None,
@@ -44,20 +47,34 @@ def export(
     model: Annotated[
         str | None, option("FOLDER", "The base model's folder, if it has moved.")
     ] = None,
+    push: Annotated[
+        str | None, option("REPO", "Upload to this private repository on the Hugging Face Hub.")
+    ] = None,
+    public: Annotated[bool, switch("--public", "Let --push make or use a public one.")] = False,
 ) -> None:
     """Export an adapter, a merged or fully tuned model, or a GGUF.
 
-    It writes a folder with a model card, and prints the command that serves it.
+    It writes a folder with a model card, and prints the command that serves it. With --push, it
+    uploads that folder, and needs no --out.
     """
+    if out is None and push is None:
+        raise InputError("Give --out a folder to write, --push a repository on the Hub, or both.")
+    if public and push is None:
+        raise InputError("--public is for --push. Add that, or leave it out.")
+
     from millpond.cli.local.export import folder as files
     from millpond.cli.local.export import whole_model
     from millpond.cli.local.export.gguf import Converter
+    from millpond.cli.local.export.push import Repository
     from millpond.cli.local.export.vllm import vllm_command
     from millpond.cli.local.folders import adapter_of
     from millpond.cli.local.tuned_models import fetched_base
     from millpond_platform.runs.published import PublishedModel, read_published
     from millpond_platform.runs.tokenizer_files import is_saved_again
 
+    repository = None if push is None else Repository.checked(push, may_be_public=public)
+    is_kept = out is not None
+    out = out or Path(terminal.enter_context(TemporaryDirectory()), str(push).rpartition("/")[2])
     out, drift = out.expanduser().resolve(), None
     notes: list[str] = []
     whole_in: str | None = None  # the precision of a whole model, if one is written
@@ -68,6 +85,8 @@ def export(
         published, scratch = read_published(source), staging.parent
         plan = published.plan
         _refuse_misfits(plan, merged=merged, gguf=gguf, precision=precision, model=model)
+        if repository:
+            repository.create()
         (folder := scratch / "merged" if only_gguf else staging).mkdir(exist_ok=True)
 
         if isinstance(published, PublishedModel):
@@ -95,20 +114,38 @@ def export(
             terminal.status("Converting to GGUF")
             converter.write(exported, folder, scratch, staging)
 
-    commands = converter.commands(out) if converter else {}
-    if not only_gguf and (vllm := vllm_command(exported.plan, out, whole_in, notes.append)):
+    commands = converter.commands(out) if converter and is_kept else {}
+    if (
+        is_kept
+        and not only_gguf
+        and (vllm := vllm_command(exported.plan, out, whole_in, notes.append))
+    ):
         commands["vllmCommand"] = vllm
+    pushed = None
+    if repository:
+        if is_kept:  # which it is even if the upload fails
+            terminal.note(f"Wrote {out}.")
+        terminal.status(f"Uploading to {repository.id}")
+        pushed = repository.push(out, exported.plan, notes.append)
     if drift is not None:
         terminal.note(f"Merging changed no logit by more than {drift:.1e} of the largest logit.")
     for note in notes:
         terminal.note(note)
     if terminal.as_json:
-        facts = {"path": str(out), "merged": merged, "logitDrift": drift, "notes": notes}
-        gguf_file = str(out / converter.file_name) if converter else None
-        terminal.print_json(facts | {"gguf": gguf_file, "vllmCommand": None} | commands)
+        path = str(out) if is_kept else None
+        facts = {"path": path, "merged": merged, "logitDrift": drift, "notes": notes}
+        gguf_file = str(out / converter.file_name) if converter and is_kept else None
+        terminal.print_json(
+            facts | {"gguf": gguf_file, "vllmCommand": None, "hub": pushed} | commands
+        )
     else:
-        opening = f"Wrote {out}." + " To serve it:" * bool(commands)
-        terminal.print("\n\n".join([opening, *commands.values()]))
+        opening = f"Wrote {out}."
+        if pushed:
+            access = "private" if pushed["private"] else "public"
+            opening = f"Pushed to {pushed['url']}, which is {access}."
+        terminal.print(
+            "\n\n".join([opening + " To serve it:" * bool(commands), *commands.values()])
+        )
 
 
 def _refuse_misfits(
