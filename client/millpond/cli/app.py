@@ -11,6 +11,7 @@ from millpond.cli import (
     chat,
     check,
     evaluate,
+    import_config,
     qualify,
     remote,
     results,
@@ -60,6 +61,9 @@ def _add(heading: str, kind: type[Command], *commands: Handler) -> None:
 _HERE, _SERVICE = "Train on this machine", "Train on a service"
 _RESULTS, _OPERATOR = "Use the results", "Run a service"
 _add("Check before training", Command, check.check, qualify.qualify)
+app.command("import", cls=Command, rich_help_panel="Check before training")(
+    with_terminal(import_config.import_)
+)
 _add(_HERE, _LocalCommand, train.train, train.resume, doctor.doctor)
 _add(_SERVICE, Command, remote.gpus, remote.estimate, remote.submit, remote.jobs, remote.status)
 _add(_SERVICE, Command, remote.logs, remote.stop, remote.cancel, remote.recover, usage.usage)
