@@ -28,8 +28,9 @@ def import_(
         Path | None, option("FILE", "The new recipe. [default: CONFIG's name, as .millpond.yaml]")
     ] = None,
     gpus: Annotated[
-        int, option("N", "How many GPUs the config ran on, which multiply its batch size.", min=1)
-    ] = 1,
+        int | None,
+        option("N", "How many GPUs the config ran on, which multiply its batch size.", min=1),
+    ] = None,
     method: Annotated[
         MethodName | None, option("METHOD", "For TRL, the script's method. [default: inferred]")
     ] = None,

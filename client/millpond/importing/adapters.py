@@ -12,7 +12,7 @@ from millpond_platform.spec.targets import ALL_LINEAR, EXPERTS
 
 _PROJECTIONS = {"self_attn": ("q", "k", "v", "o"), "mlp": ("gate", "up", "down")}
 _DECODERS = ("model", "model.language_model", "language_model.model")
-_SAVED = {"embed_tokens": "train_embeddings", "lm_head": "train_head"}
+_SAVED = {"embed_tokens": "millpond.trainEmbeddings", "lm_head": "millpond.trainHead"}
 _LORA_KEYS = re.compile(r"(peft_)?(use_rslora|use_dora|lora_.*)|additional_target")
 
 
@@ -30,15 +30,7 @@ def translate_lora(
     t.copy("rank", "lora_r | lora_rank", rank)
     t.copy("alpha", "lora_alpha", alpha)
     t.copy("rslora", "use_rslora | peft_use_rslora")
-    method = t.value("method")
-    if method == "sft":
-        t.copy("dropout", "lora_dropout", dropout)
-    elif not t.get("lora_dropout", float):
-        t.mark("lora_dropout", "not_needed", "It is off.")
-    elif method in ("dpo", "kto") and t.get("disable_dropout", bool) is not False:
-        t.mark("lora_dropout", "not_needed", "The method switches dropout off, there as here.")
-    else:
-        t.mark("lora_dropout", "no_equivalent", "Only SFT has dropout in Millpond.")
+    _dropout(t, dropout)
 
     saved = t.names(key := "lora_modules_to_save | additional_target", commas=True)
     for name in _SAVED.keys() & set(saved):
@@ -48,6 +40,23 @@ def translate_lora(
         t.mark(key, "no_equivalent", detail)
     elif saved:
         t.mark(key, "translated", "Those layers are trained whole.")
+
+
+def _dropout(t: Translation, default: float) -> None:
+    method, key = t.value("method"), "lora_dropout"
+    given = t.get(key, float)
+    # LLaMA-Factory has a trainer of its own for reward models. The others are TRL's.
+    is_off_there = method != "grpo" and t.config.get("stage") != "rm"
+    if method == "sft":
+        t.copy("dropout", key, default)
+    elif not (default if given is None else given):
+        t.mark(key, "not_needed", "It is off.")
+    elif is_off_there if (asked := t.get("disable_dropout", bool)) is None else asked:
+        t.mark(key, "not_needed", "The method switches dropout off, there as here.")
+    elif given is None:
+        t.notes.append(f"There {key} is {default} by default. Here only SFT has dropout.")
+    else:
+        t.mark(key, "no_equivalent", "Only SFT has dropout in Millpond.")
 
 
 def translate_targets(t: Translation, names: str, targets: list[str]) -> None:

@@ -60,7 +60,7 @@ def import_config(
     *,
     tool: Tool | None = None,
     method: MethodName | None = None,
-    gpus: int = 1,
+    gpus: int | None = None,
     verb: Literal["train", "submit", "estimate"] = "train",
     max_usd: float | None = None,
 ) -> Imported:
@@ -85,7 +85,9 @@ def import_config(
     else:
         t.mark("output_dir", "not_needed", "The service keeps a job's outputs.")
     words += ["--max-usd", str(max_usd), "--wait"] * (verb == "submit")
-    variables = _trackers(t, words) if verb != "estimate" else {}
+    variables = _trackers(t, words if verb != "estimate" else [])
+    if verb == "estimate":
+        t.notes.append("The command only prices the run. For one that submits it, give --max-usd.")
     export = _export_command(t, out if verb == "train" else "JOB")
 
     verdicts = {key: t.verdicts.get(key) or verdict_on(key, one) for key, one in t.config.items()}
@@ -154,7 +156,9 @@ def _trackers(t: Translation, words: list[str]) -> dict[str, str]:
     if others := [one for one in reported if one not in ("wandb", "mlflow", "tensorboard", "none")]:
         t.mark("report_to", "no_equivalent", f"Millpond sends no metrics to {', '.join(others)}.")
     else:
-        t.mark("report_to", "translated", "The command's flags. TensorBoard's files need none.")
+        t.mark(
+            "report_to", "translated", "Flags of the command that trains. TensorBoard needs none."
+        )
     variables = {}
     for name, keys in (("wandb", "project entity mode"), ("mlflow", "experiment_name")):
         own = {key: t.get(key, str) for key in (f"{name}_{one}" for one in keys.split())}
@@ -163,7 +167,7 @@ def _trackers(t: Translation, words: list[str]) -> dict[str, str]:
             words.append(f"--{name}")
             variables |= {key.upper(): value for key, value in own.items() if value}
             for key in (f"use_{name}", *own):
-                t.mark(key, "translated", f"--{name} in the command")
+                t.mark(key, "translated", f"--{name}, for the command that trains")
     # It may hold a password, so it is not copied.
     t.mark("mlflow_tracking_uri", "no_equivalent", "Set MLFLOW_TRACKING_URI to it.")
     return variables

@@ -17,7 +17,8 @@ def translate_dpo_loss(t: Translation, names: str, weights: str) -> None:
     weight_of = dict(zip(losses, _weights(t, weights, len(losses)), strict=True))
     sft_weight = weight_of.pop("sft", 0)
     if len(weight_of) != 1 or (loss := next(iter(weight_of))) not in get_args(DpoLoss):
-        raise t.refuse(t.key(names), f"the loss {' + '.join(losses)}")
+        detail = f"The loss is sigmoid. Millpond also has {', '.join(get_args(DpoLoss)[1:])}."
+        return t.mark(names, "no_equivalent", detail)
     t.put("dpo_loss", loss, names)
     if sft_weight and weight_of[loss]:  # Adam is not moved by the scale of the whole loss
         t.put("sft_weight", sft_weight / weight_of[loss], f"{weights} | {names}")
@@ -61,7 +62,8 @@ def _loss(t: Translation, within: str) -> None:
     elif loss == "bnpo":
         t.put("grpo_loss", loss := "dapo", kind, "It averages over the step, not a micro-batch.")
     else:
-        raise t.refuse(kind, f"the loss {loss}")
+        t.mark(kind, "no_equivalent", f"Millpond has no {loss}. The loss is dapo.")
+        loss = "dapo"
     if t.get(level, str) == "sequence":
         caveat = "" if loss == "grpo" else "It averages over each reply, and then the replies."
         t.put("grpo_loss", loss := "gspo", level, caveat)

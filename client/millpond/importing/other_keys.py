@@ -43,7 +43,7 @@ _NOT_NEEDED = {
     "Millpond logs every step, and writes TensorBoard's files.": """
         logging_* log_level* log_on_each_node disable_tqdm plot_loss use_tensorboard run_name
         include_*tokens* include_tkps log_completions num_completions_to_print log_unique_prompts
-        wandb_* mlflow_* debug print_param_status compute_accuracy""",
+        debug print_param_status compute_accuracy""",
     "Millpond keeps its own checkpoints, and `millpond resume` continues from them.": """
         save_strategy save_steps saves_per_epoch save_total_limit save_only_model save_safetensors
         save_first_step save_on_each_node auto_resume_from_checkpoints overwrite_output_dir""",
@@ -54,6 +54,7 @@ _NOT_NEEDED = {
     "Millpond takes your token from HF_TOKEN, or from `hf auth login`.": """
         hf_use_auth_token hf_hub_token hub_token""",
     "Millpond runs no code of a model's, and refuses one that needs it.": "trust_remote_code",
+    "Millpond finds the end of a turn from the template.": "eot_tokens",
     "It only governs that trainer's own checks.": "strict",
     "`millpond export --push` uploads the result, privately.": "push_to_hub hub_*",
 }
@@ -100,7 +101,7 @@ _LACKING = {
         dataset_exact_deduplication min_sample_len""",
     "Every reply of a chat is trained, unless the row masks it.": "mask_history",
     "The tokenizer's special tokens stay, and a reply ends as its template ends it.": """
-        special_tokens.* eos_token eot_tokens""",
+        special_tokens.* eos_token""",
     "The vocabulary grows only by the added tokens.": "resize_vocab resize_token_embeddings_*",
     "Put the system prompt in the data's `system` column.": """
         system_prompt default_system default_system_message""",
@@ -112,6 +113,8 @@ _LACKING = {
     "Only a loss that is not finite ends a run, or --early-stopping.": "loss_watchdog_*",
     "Millpond sends metrics to W&B, MLflow and TensorBoard.": """
         *swanlab* *comet* *trackio* use_otel_metrics use_wandb use_mlflow""",
+    "A tracker gets the run's settings and metrics, under its folder's or its job's name.": """
+        wandb_* mlflow_*""",
     "--samples scores generated replies.": "predict_with_generate do_predict do_*_eval",
     "Set these variables in your shell.": "env",
     "The last step is published.": "load_best_model_at_end",

@@ -102,12 +102,15 @@ def _length_of_run(t: Translation, defaults: Defaults) -> None:
 def _batch(t: Translation, defaults: Defaults) -> None:
     names = "per_device_train_batch_size | micro_batch_size"
     each = t.get(names, int) or defaults.batch_size
-    t.put("batch_size", each * t.gpus, names)
+    gpus = t.gpus or t.get(workers := "num_processes | ray_num_workers", int)
+    t.put("batch_size", each * (gpus or 1), names)
     if whole := t.get("batch_size", int):  # Axolotl's other way to say it, for each GPU
         t.put("grad_accum", max(whole // each, 1), "batch_size")
     t.copy("grad_accum", "gradient_accumulation_steps")
-    if t.gpus == 1:
+    if not gpus:
         t.notes.append("The batch size is that of one GPU. If the config ran on more, give --gpus.")
+    elif not t.gpus:
+        t.mark(workers, "translated", "It multiplies optimizer.batchSize.")
 
 
 def _schedule(t: Translation, defaults: Defaults) -> None:

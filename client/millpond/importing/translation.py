@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from millpond_platform.common.errors import RecipeError
 from millpond_platform.spec.settings import SETTINGS
@@ -12,6 +12,7 @@ from millpond_platform.spec.settings import SETTINGS
 _Value = TypeVar("_Value")
 Status = Literal["translated", "approximated", "not_needed", "no_equivalent"]
 
+_LENIENT = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
 _KINDS: dict[Any, str] = {
     bool: "true or false",
     int: "a whole number",
@@ -26,7 +27,7 @@ _KINDS: dict[Any, str] = {
 class Translation:
     file: str
     config: dict[str, Any]  # with each section that has been opened as `section.key`
-    gpus: int
+    gpus: int | None  # that it ran on, if the user has said
     verdicts: dict[str, tuple[Status, str]] = field(default_factory=dict)
     # By their paths in the recipe: each value, and the key that gave it or None for a default.
     settings: dict[str, tuple[Any, str | None]] = field(default_factory=dict)
@@ -47,7 +48,7 @@ class Translation:
         try:
             if isinstance(value, bool) and kind in (int, float):
                 raise self.fault(key, kind)
-            return TypeAdapter(kind, config={"allow_inf_nan": False}).validate_python(value)
+            return TypeAdapter(kind, config=_LENIENT).validate_python(value)
         except ValidationError:
             raise self.fault(key, kind) from None
 

@@ -1,4 +1,4 @@
-"""Translates a config of TRL's scripts, as its release 1.20 reads one, or the alignment handbook's."""
+"""Translates a config of TRL's scripts, as its release 1.20 reads one, or of their kin."""
 
 import re
 from pathlib import Path
@@ -52,9 +52,8 @@ def translate(t: Translation, method: MethodName | None) -> None:
         losses.translate_dpo_loss(t, "loss_type", "loss_weights")
         t.copy("label_smoothing", "label_smoothing")
         return
-    if (loss := t.get("loss_type", str)) not in (None, "kto"):
-        raise t.refuse("loss_type", f"the loss {loss}")
-    t.mark("loss_type", "not_needed", "It is KTO's own loss.")
+    if t.get("loss_type", str) == "kto":
+        t.mark("loss_type", "not_needed", "It is KTO's own loss.")
     t.copy("desirable_weight", "desirable_weight")
     t.copy("undesirable_weight", "undesirable_weight")
 
