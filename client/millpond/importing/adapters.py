@@ -12,7 +12,7 @@ from millpond_platform.spec.targets import ALL_LINEAR, EXPERTS
 
 _PROJECTIONS = {"self_attn": ("q", "k", "v", "o"), "mlp": ("gate", "up", "down")}
 _DECODERS = ("model", "model.language_model", "language_model.model")
-_SAVED = {"embed_tokens": "millpond.trainEmbeddings", "lm_head": "millpond.trainHead"}
+_SAVED = {"embed_tokens": "train_embeddings", "lm_head": "train_head"}
 _LORA_KEYS = re.compile(r"(peft_)?(use_rslora|use_dora|lora_.*)|additional_target")
 
 

@@ -137,7 +137,7 @@ def _tokens(t: Translation) -> None:
     keys = ("tokens", "special_tokens.additional_special_tokens")
     if tokens := [token for key in keys for token in t.names(key)]:
         for key in filter(t.config.get, keys):
-            t.put("millpond.addTokens", tokens, key)
+            t.put("add_tokens", tokens, key)
 
 
 def _dataset(t: Translation, entry: str, *, is_held_out: bool) -> None:

@@ -51,7 +51,7 @@ def translate(t: Translation) -> None:
         t.put("template_kwargs", {"enable_thinking": thinks}, "enable_thinking")
     keys = ("add_tokens", "add_special_tokens")
     for key in filter(t.config.get, keys):
-        t.put("millpond.addTokens", [one for key in keys for one in t.names(key, commas=True)], key)
+        t.put("add_tokens", [one for key in keys for one in t.names(key, commas=True)], key)
     _adapter(t)
     _datasets(t)
     arguments.translate_held_out_share(t, "val_size")
