@@ -1,22 +1,17 @@
 """The Python client of the service."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from os import PathLike
-from typing import Any, Unpack
+from contextlib import suppress
+from typing import Unpack
 
-from millpond import evaluations
 from millpond.connection import reworded
-from millpond.drafting import DraftingClient
+from millpond.evaluations import EvaluationClient
 from millpond.job_client import JobRef
-from millpond.keywords import read_options
 from millpond.options import Data, Options
 from millpond.storage_client import StorageClient
-from millpond.subjects import subjects_of, take_request
 from millpond.sweeps import SWEEPS, Sweep, Values, grid_of, sweep_named
 from millpond.tracking.job_feed import JobFeed
 from millpond.tracking.trackers import Trackers
-from millpond.uploads import upload_data
 from millpond_platform.common.errors import (
     InputError,
     NotFoundError,
@@ -29,7 +24,6 @@ from millpond_platform.results.comparison import (
     epochs_trained,
 )
 from millpond_platform.results.data_report import DataCheck
-from millpond_platform.results.scoreboard import Scoreboard, scoreboard
 from millpond_platform.results.usage import Moment, Period, Usage
 from millpond_platform.spec.recipe import Optimizer
 from millpond_platform.spec.recipe_input import as_qualification
@@ -44,10 +38,8 @@ from millpond_platform.wire.sweeps import SweepDetail, SweepQuote
 
 __all__ = ["Client", "Job"]
 
-_Subject = JobRef | PathLike[str]
 
-
-class Client(DraftingClient, StorageClient):
+class Client(EvaluationClient, StorageClient):
     """A client of the service. Its defaults are MILLPOND_URL, MILLPOND_API_KEY and MILLPOND_TEAM.
 
     `on_note` gets each note on the data, such as an ignored column, before a job is queued. By
@@ -108,58 +100,6 @@ class Client(DraftingClient, StorageClient):
         draft["recipe"] = as_qualification(draft["recipe"], groups)
         self._quote(draft, on_estimate)
         return self._queue(draft)
-
-    def evaluate(
-        self,
-        subjects: _Subject | Sequence[_Subject],
-        data: Data,
-        *,
-        max_usd: float,
-        on_estimates: Callable[[list[Estimate]], None] | None = None,
-        on_queued: Callable[[list[Job]], None] | None = None,
-        **options: Unpack[Options],
-    ) -> Scoreboard:
-        """Scores jobs, adapters' folders or base models on all of the data, and waits for that.
-
-        Each subject is a job of its own, and they share `max_usd`. If one is refused, none runs.
-        """
-        given = (
-            [subjects]
-            if isinstance(subjects, str) or not isinstance(subjects, Sequence)
-            else subjects
-        )
-        found = [*map(self._job_or_location, given)]
-        names = [one if isinstance(one, str) else at for one, at in zip(given, found, strict=True)]
-        settings: Any = read_options(options)
-        request, shared = take_request(settings), settings.pop("recipe", None)
-        located, model = [*zip(names, found, strict=True)], settings.pop("model", None)
-        read = subjects_of(located, model, lambda job_id: self.describe(job_id).recipe)
-        files = upload_data(self.upload, self._on_note, data, is_scored=True).train
-        drafts, quotes = [], []
-        for place, subject in enumerate(read):
-            own = {"recipe": subject.recipe(shared, request), "resume_from": subject.parent}
-            with evaluations.naming(subject.name):
-                draft = self._draft(files, 0, settings | own)
-                drafts.append(evaluations.for_subject(draft, subject.name, place))
-                quotes.append(self._connection.post(Quote, "/v1/millpond/quotes", json=drafts[-1]))
-        for note in dict.fromkeys(note for one in quotes for note in one.notes):
-            self._on_note(note)
-        estimates = [one.estimate for one in quotes]
-        if on_estimates:
-            on_estimates(estimates)
-        jobs = []
-        with ExitStack() as undo:
-            for draft, cap in zip(drafts, evaluations.shares_of(max_usd, estimates), strict=True):
-                jobs.append(self._queue(draft | {"maximumSpendUsd": cap}))
-                undo.callback(self._cancel_quietly, jobs[-1].id)
-            undo.pop_all()
-        if on_queued:
-            on_queued(jobs)
-        return self.scores([self.wait(job.id).id for job in jobs])
-
-    def scores(self, job_ids: Sequence[JobRef]) -> Scoreboard:
-        """Returns the scores of evaluations that have ended, each paired with the first."""
-        return scoreboard([evaluations.entry_of(self, self.resolve(one)) for one in job_ids])
 
     def quote_sweep(
         self,

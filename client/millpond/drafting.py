@@ -3,7 +3,6 @@
 import logging
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from os import PathLike
 from typing import Any
 
@@ -20,9 +19,6 @@ from millpond.sweeps import SweepClient
 from millpond.transfers import upload_file
 from millpond.uploads import upload_data
 from millpond_platform.common.display import printable
-from millpond_platform.common.errors import (
-    MillpondError,
-)
 from millpond_platform.results.adapter import nothing_published
 from millpond_platform.spec.inheritance import inherited
 from millpond_platform.wire.native import Quote, SubmittedJob
@@ -63,18 +59,14 @@ class DraftingClient(SweepClient):
             on_estimate(quote.estimate)
         return quote
 
-    def _quote_sweep(self, draft: _Draft) -> SweepQuote:
-        quote = self._connection.post(SweepQuote, "/v1/millpond/sweep-quotes", json=draft)
+    def _quote_sweep(self, draft: _Draft, route: str = "/v1/millpond/sweep-quotes") -> SweepQuote:
+        quote = self._connection.post(SweepQuote, route, json=draft)
         for note in quote.notes:
             self._on_note(note)
         return quote
 
     def _queue(self, draft: _Draft) -> Job:
         return self._connection.post_idempotent(SubmittedJob, JOBS, json=draft).job
-
-    def _cancel_quietly(self, job_id: str) -> None:
-        with suppress(MillpondError):  # the caller needs the error that led to this
-            self.cancel(job_id)
 
     def _draft(self, data: Data, max_usd: float, options: Options) -> _Draft:
         """Uploads the data and any parent, and returns the short request for them."""

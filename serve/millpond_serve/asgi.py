@@ -29,7 +29,16 @@ from millpond_platform.scheduler.service import Service
 from millpond_platform.store.keys import Caller, find_caller, why_refused
 from millpond_platform.wire.openai.common import OpenAiError
 from millpond_platform.wire.openpond.job import ApiError
-from millpond_serve.api import all_teams, holdings, native, operations, sweeps, teams, usage
+from millpond_serve.api import (
+    all_teams,
+    evaluations,
+    holdings,
+    native,
+    operations,
+    sweeps,
+    teams,
+    usage,
+)
 from millpond_serve.api.openai import chat, files, fine_tuning, fine_tuning_jobs, graders, uploads
 from millpond_serve.api.openpond import jobs, preparations, projects, training
 from millpond_serve.chat.queue import ChatQueue, Replies
@@ -128,7 +137,7 @@ def build_api(service: Service, replies: Replies) -> FastAPI:
     api.state.slow_threads, api.state.slow_calls = CapacityLimiter(1_000), Counter()
     api.state.grader_queue = graders.GraderQueue()
     like_openai = (files, uploads, fine_tuning, fine_tuning_jobs, graders, chat)
-    own = (native, sweeps, usage, holdings, all_teams, teams, operations)
+    own = (native, sweeps, evaluations, usage, holdings, all_teams, teams, operations)
     for module in (jobs, training, preparations, projects, *like_openai, *own):
         error = OpenAiError if module in like_openai else ApiError
         api.include_router(module.router, responses={"default": {"model": error}})

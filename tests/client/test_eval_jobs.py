@@ -1,16 +1,20 @@
 """Evaluations on the service: their cap, their bills, and how they read everywhere."""
 
 import json
+import shutil
 
 import pytest
 
 from millpond import InputError
 from millpond.cli import job_view
 from millpond_platform.common.errors import WallTimeError
+from millpond_platform.common.hashes import sha256
 from millpond_platform.results import events
 from millpond_platform.results.scoring import ScoredRow
+from support.adapters import save_random_adapter
 from support.console import Visitor
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as OpenAI's package calls its routes
 SECRET = "<b>a secret reply</b>"
 
 
@@ -35,7 +39,7 @@ def score(pond, job, loss=1.0, rows=None):
 def test_the_command_prices_caps_and_pairs(pond, command, millpond, sums, monkeypatch, tmp_path):
     client, losses, runs = pond.ann.client, iter([2, 1.5]), []
 
-    def follow(terminal, _, job_id, others):
+    def follow(terminal, _, job_id):
         runs.append(score(pond, client.job(job_id), next(losses)))
 
     monkeypatch.setattr(job_view, "follow", follow)
@@ -47,7 +51,8 @@ def test_the_command_prices_caps_and_pairs(pond, command, millpond, sums, monkey
     assert [(run.plan.held_out.rows, run.settings.reply_limit) for run in runs] == [(12, 8)] * 2
     board = json.loads((tmp_path / "scores.json").read_text())
     ids = [one["jobId"] for one in board["subjects"]]
-    assert command("compare", *ids) == (0, board)
+    sweep = client.describe(ids[0]).sweep_id
+    assert command("compare", sweep) == (0, board)
     assert 0 < sum(client.job(one).accrued_spend_usd for one in ids) <= 3
 
     shown = " ".join(millpond("status", ids[1])[1].split())
@@ -65,9 +70,37 @@ def test_the_command_prices_caps_and_pairs(pond, command, millpond, sums, monkey
         assert SECRET in page
         assert "Rows scored 12 of 12" in page
         assert "Learning rate" not in page
+        assert "Run again" not in page
+        assert "-0.5000 (-0.5000 to -0.5000)" in visitor.get(f"/console/sweeps/{sweep}").text
 
     pond.ann.openai.files.delete(client.upload(sums).id)
-    assert {row.generated for row in client.scores(ids).subjects[0].rows} == {"[deleted]"}
+    assert {row.generated for row in client.scores(sweep).subjects[0].rows} == {"[deleted]"}
+
+
+def test_jobs_and_uploaded_adapters_keep_their_own_templates(pond, sums, tmp_path, tiny_model):
+    client, runs = pond.ann.client, []
+    job = client.submit(sums, model="tiny", max_usd=3, name="first try")
+    pond.tick()
+    attempt = pond.attempt(job)
+    template = "Ahoy. " + (tiny_model / "chat_template.jinja").read_text()
+    folder = save_random_adapter(tmp_path / "adapter", attempt.run.plan, template, seed=1)
+    steps = attempt.run.plan.schedule.steps
+    attempt.train(1, steps)
+    attempt.publish(steps)
+    shutil.copytree(folder, f"{attempt.folder}/adapter", dirs_exist_ok=True)
+    attempt.end()
+    pond.tick()
+
+    def run(jobs):
+        runs.extend(score(pond, one) for one in jobs)
+
+    subjects = ["tiny", "first try", folder]
+    board = client.evaluate(subjects, sums, max_usd=3, model="tiny", on_queued=run)
+    assert [one.name for one in board.subjects] == [*map(str, subjects)]
+    base, named, uploaded = (run.plan for run in runs)
+    assert (base.parent, named.parent.rank, named.parent) == (None, 16, uploaded.parent)
+    assert named.base_model.chat_template_hash == sha256(template.encode())
+    assert named.held_out == uploaded.held_out != base.held_out
 
 
 def test_a_capped_evaluation_keeps_and_pays_for_its_first_rows(pond, sums):

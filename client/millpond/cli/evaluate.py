@@ -31,13 +31,13 @@ from millpond.job_names import job_or_location
 from millpond.sources.arguments import Source
 from millpond.sources.locate import Sides, locate
 from millpond.subjects import subjects_of, take_request
+from millpond.sweeps import Sweep
 from millpond_platform.common.data_parts import as_scored
 from millpond_platform.common.errors import InputError, RunInterruptedError
 from millpond_platform.common.units import price, usd
 from millpond_platform.results.scoreboard import Scoreboard, scoreboard
 from millpond_platform.spec.evaluation_request import MAX_SCORED_ROWS
-from millpond_platform.wire.openpond.estimate import Estimate
-from millpond_platform.wire.openpond.job import Job
+from millpond_platform.wire.sweeps import SweepQuote
 
 _SCORING = HEADINGS["evaluation"]
 _FLAGS_OF_TRAIN = {
@@ -50,7 +50,7 @@ _Names = Annotated[
     typer.Argument(
         metavar="JOB_OR_DIR_OR_MODEL... DATA",
         help="Jobs, folders of runs, adapters or models, or base models' names. The last word is "
-        "a data file, or a folder of them.",
+        "the data: a file, a folder, hf://datasets/ORG/NAME, s3:// or gs://.",
     ),
 ]
 
@@ -67,7 +67,7 @@ def _with_flags_of_train(command: Handler) -> Handler:
         if not subjects:
             raise InputError("Name what to score, and then the data: millpond eval RUN DATA.")
         kept = {name: arguments.pop(name) for name in own.keys() & arguments.keys()}
-        flags = read_flags(**dict.fromkeys(borrowed) | arguments | {"data": [Path(data)]})
+        flags = read_flags(**dict.fromkeys(borrowed) | arguments | {"data": [data]})
         return command(flags=flags, names=subjects, **kept)
 
     parameters = [
@@ -177,23 +177,25 @@ def _on_the_service(
 ) -> Scoreboard:
     client = connect(terminal)
 
-    def show_estimates(estimates: list[Estimate]) -> None:
-        for name, estimate in zip(names, estimates, strict=True):
-            terminal.note(f"{name}: {cost_view.summary(estimate)}")
-        costs = [one.cost.expected_usd for one in estimates]
-        if len(costs) > 1 and None not in costs:
-            total = price(sum(filter(None, costs)))
+    def show_quote(quote: SweepQuote) -> None:
+        for name, one in zip(names, quote.jobs, strict=True):
+            terminal.note(f"{name}: {cost_view.summary(one.quote.estimate)}")
+        if len(names) > 1 and quote.expected_usd is not None:
+            total = price(quote.expected_usd)
             terminal.note(f"That is {total} in all, under a cap of {usd(asked['max_usd'])}.")
 
-    def follow(jobs: list[Job]) -> None:
-        ids = [job.id for job in jobs]
-        terminal.note(f"Submitted. To see the scores again: millpond compare {' '.join(ids)}")
-        for place, name in enumerate(names):
-            terminal.note(f"\n{name}: {ids[place]}")
-            job_view.follow(terminal, client, ids[place], ids[place + 1 :])
+    def follow(queued: Sweep) -> None:
+        terminal.note(f"Submitted. To see the scores again: millpond compare {queued.id}")
+        try:
+            for name, job in zip(names, queued, strict=True):
+                terminal.note(f"\n{name}: {job.id}")
+                job_view.follow(terminal, client, job.id)
+        except KeyboardInterrupt:
+            terminal.note(f"`millpond cancel {queued.id}` ends the whole evaluation.")
+            raise
 
     terminal.status("Uploading and checking the data")
-    return client.evaluate(names, data, on_estimates=show_estimates, on_queued=follow, **asked)
+    return client.evaluate(names, data, on_quote=show_quote, on_queued=follow, **asked)
 
 
 def _finish(terminal: Terminal, board: Scoreboard, out: Path | None) -> int:

@@ -228,3 +228,13 @@ class BadRowError(Exception):
     @property
     def reason(self) -> str:
         return self.fault + " " + self.fix_in_a_file if self.fix_in_a_file else self.fault
+
+
+@contextmanager
+def naming_subject(subject: str) -> Iterator[None]:
+    """Says which of an evaluation's subjects an error is about."""
+    try:
+        yield
+    except MillpondError as error:
+        error.message = Message(f"Cannot score {subject}. ", error.message)
+        raise

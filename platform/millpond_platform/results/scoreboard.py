@@ -7,6 +7,7 @@ from functools import partial
 from statistics import fmean
 from typing import Literal, NamedTuple
 
+from millpond_platform.common.display import Readable, Rows
 from millpond_platform.common.documents import Document
 from millpond_platform.common.errors import InputError
 from millpond_platform.common.text import counted
@@ -66,7 +67,7 @@ class Subject(Document):
     rows: tuple[ScoredRow, ...] = ()
 
 
-class Scoreboard(Document):
+class Scoreboard(Readable, Document):
     format: Literal["millpond.scores.v1"] = "millpond.scores.v1"
     rows: int  # that every subject has, and that the figures are of
     notes: tuple[str, ...]
@@ -81,6 +82,12 @@ class Scoreboard(Document):
                 title = "" if place else f"{figure.title}, of {figure.rows:,}"
                 lines.append([title, name, *figure.cells()])
         return lines
+
+    def _facts(self) -> dict[str, object]:
+        return {"Rows": f"{self.rows:,}", "Notes": " ".join(self.notes) or None}
+
+    def _rows(self) -> Rows:
+        return [HEADER, *self.table()]
 
 
 class Entry(NamedTuple):
@@ -106,17 +113,23 @@ class _Measure(NamedTuple):
 
 def entries_of(runs: Sequence[ComparedRun], by: str | None = None) -> list[Entry]:
     """Returns the evaluations that `compare` was given, or none if it was given runs to rank."""
-    entries = []
-    for run in runs:
-        if run.result and (found := run.result.scoring):
-            job_id = run.name if JOB_ID.fullmatch(run.name) else None
-            entries.append(Entry(found.subject, found, run.result.error, job_id))
-    if entries and (by or len(entries) < len(runs)):
+    scorings = [run.result.scoring for run in runs if run.result]
+    if not any(scorings):
+        return []
+    if by or not all(scorings):
         raise InputError(
-            "Evaluations are paired with the first, and not ranked. Name only evaluations that "
-            "have ended, and no metric to rank by."
+            "Evaluations are paired with the first, and not ranked. Name only evaluations, and no "
+            "metric to rank by."
         )
-    return entries
+    return [*map(_entry_of, runs)]
+
+
+def _entry_of(run: ComparedRun) -> Entry:
+    job_id = run.name if JOB_ID.fullmatch(run.name) else None
+    if run.result and (found := run.result.scoring):
+        return Entry(found.subject, found, run.result.error, job_id)
+    missing = Failure(code="no_result", message=f"It has no result, and its state is {run.state}.")
+    return Entry(run.name, None, missing, job_id)
 
 
 def scoreboard(entries: Sequence[Entry]) -> Scoreboard:
@@ -271,7 +284,8 @@ def _credits_over(reference: _Rows, own: _Rows) -> list[float]:
         return {one.label: one.log_probability or 0 for one in known}
 
     both = [(sums(reference[key]), sums(own[key])) for key in own if key in reference]
-    gains = [{side: new[side] - old[side] for side in new} for old, new in both if old and new]
+    alike = [(old, new) for old, new in both if new and old.keys() == new.keys()]
+    gains = [{side: new[side] - old[side] for side in new} for old, new in alike]
     kl = max(0, fmean([one["mismatched"] for one in gains if "mismatched" in one] or [0]))
     margins = (one.get("chosen", kl) - one.get("rejected", kl) for one in gains)
     return [0.5 if margin == 0 else float(margin > 0) for margin in margins]

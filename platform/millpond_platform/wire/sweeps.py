@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from millpond_platform.common.display import Readable, Rows
-from millpond_platform.common.documents import Document
+from millpond_platform.common.documents import Amount, Document, Id, Label, Wire, between
 from millpond_platform.common.units import usd
+from millpond_platform.spec.evaluation_request import MAX_SUBJECTS
 from millpond_platform.spec.sweep import Point, label_of
 from millpond_platform.wire.native import Draft, NamedJob, Quote
 
@@ -19,6 +20,15 @@ class SweepDraft(Draft):
         dict[str, list[Any]],
         Field(description="Values for numeric `settings`. Each combination is a job."),
     ]
+
+
+class EvaluationDraft(Wire):
+    """A short request for each subject of an evaluation, with one cap for them all."""
+
+    jobs: Annotated[list[Draft], between(1, MAX_SUBJECTS)]
+    maximum_spend_usd: Amount = 0
+    name: Label = "Evaluation"
+    idempotency_key: Id | None = None
 
 
 class SweepJob(NamedJob):

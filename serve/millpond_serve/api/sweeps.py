@@ -57,7 +57,10 @@ def submit_sweep(call: Calling, body: SweepDraft) -> SweepDetail:
 @slow
 def quote_sweep(call: Calling, body: SweepDraft) -> SweepQuote:
     """Returns each job's quote and its share of any cap, and the totals. It spends nothing."""
-    _, members = _members(call, body, str(uuid.uuid4()))
+    return quote_members(call, _members(call, body, str(uuid.uuid4()))[1])
+
+
+def quote_members(call: Call, members: list[Member]) -> SweepQuote:
     division = divide(call.service, call.caller, members)
     jobs = []
     for member, share in zip(members, division.shares, strict=True):

@@ -9,13 +9,13 @@ from typing import Any
 from millpond.cli.local import tuned_models
 from millpond.cli.local.run_view import LocalCaps, RunView
 from millpond.cli.terminal import Terminal
-from millpond.evaluations import naming
 from millpond.subjects import Subject
 from millpond_platform.common.data_files import DataPaths
 from millpond_platform.common.errors import (
     InputError,
     MillpondError,
     RunInterruptedError,
+    naming_subject,
 )
 from millpond_platform.common.progress import Observer
 from millpond_platform.planning.prepare import RunInputs, TokenisedData
@@ -85,7 +85,7 @@ class LocalEvaluation:
 
     def _prepare(self, subject: Subject, data: DataPaths, given: dict[str, Any]) -> _Inputs:
         self._terminal.status(f"Checking {subject.name}")
-        with naming(subject.name):
+        with naming_subject(subject.name):
             recipe, parent = complete_recipe(given, "recipe", {}, self._observer.note), None
             if subject.parent:
                 with tuned_models.parent_at(subject.parent) as (location, _):
@@ -113,7 +113,7 @@ class LocalEvaluation:
             yield entry
 
     def _run_one(self, name: str, inputs: _Inputs, folder: RunFolder) -> Entry:
-        view = RunView(self._terminal, folder, self._caps, mlflow=False)
-        with naming(name):
+        view = RunView(self._terminal, folder, self._caps)
+        with naming_subject(name):
             result = launch.start(*inputs, folder, self._gpu, self._settings, self._observer, view)
         return Entry(name, result.scoring, result.error)

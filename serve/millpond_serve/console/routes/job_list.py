@@ -14,6 +14,7 @@ from millpond_platform.results.comparison import (
     unranked,
 )
 from millpond_platform.results.job import State
+from millpond_platform.results.scoreboard import entries_of, scoreboard
 from millpond_platform.results.scores import METRICS
 from millpond_platform.spec.settings import settings_in
 from millpond_platform.store import owned
@@ -60,6 +61,9 @@ def ranking_page(
     with call.service.database.reading() as session:
         runs = [read_run(session, owned.find(session, JobRow, call.team, name)) for name in names]
     compared = [_compared(call, run) for run in runs]
+    if all(run.job.rows_to_score for run in runs):
+        board = scoreboard(entries_of(compared))
+        return render(call.request, "evaluations.html", runs=runs, sweep=sweep, board=board)
     comparison = why_unranked = None
     if any(one.result and has_figures(one.result) for one in compared):
         try:
