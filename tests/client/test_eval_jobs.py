@@ -92,6 +92,8 @@ def test_jobs_and_uploaded_adapters_keep_their_own_templates(pond, sums, tmp_pat
     pond.tick()
 
     def run(jobs):
+        with pytest.raises(InputError, match=f"is needed by {jobs[1].id}"):
+            client.delete_model(job)
         runs.extend(score(pond, one) for one in jobs)
 
     subjects = ["tiny", "first try", folder]
@@ -101,6 +103,13 @@ def test_jobs_and_uploaded_adapters_keep_their_own_templates(pond, sums, tmp_pat
     assert (base.parent, named.parent.rank, named.parent) == (None, 16, uploaded.parent)
     assert named.base_model.chat_template_hash == sha256(template.encode())
     assert named.held_out == uploaded.held_out != base.held_out
+
+    # A deleted adapter leaves no copy with its evaluation, which keeps its scores.
+    scored, storage = board.subjects[1].job_id, pond.service.storage("red")
+    assert storage.exists(copy := f"jobs/{scored}/tokens/parent.safetensors")
+    assert client.delete_model(job).derived_jobs == []
+    assert not storage.exists(copy)
+    assert client.scores([scored]).subjects[0].rows
 
 
 def test_a_capped_evaluation_keeps_and_pays_for_its_first_rows(pond, sums):
