@@ -85,7 +85,9 @@ def test_links_resolve(page):
 
 @on_each(MANUAL)
 def test_each_command_takes_the_flags_that_it_is_shown_with(page, commands):
-    calls = re.compile(r"(?:^|[ ('])(millpond (?:(?:keys|teams) [a-z]+|[a-z]+))([^#|;`]*(?:\|\S[^#|;`]*)*)")
+    calls = re.compile(
+        r"(?:^|[ ('])(millpond (?:(?:keys|teams) [a-z]+|[a-z]+))([^#|;`]*(?:\|\S[^#|;`]*)*)"
+    )
     for line in [*shell_lines(page), *code_spans(page)]:
         for command, arguments in calls.findall(line):
             assert command in commands, line

@@ -24,7 +24,7 @@ def usable_memory_bytes() -> int:
 
 def job_logs(submission_id: str, ray_job_id: str | None) -> list[Path]:
     """Returns what a Ray job's driver and workers have printed on this node."""
-    folder = Path(worker._global_node.get_logs_dir_path())
+    folder = Path(vars(worker)["_global_node"].get_logs_dir_path())
     of_workers = folder.glob(f"worker-*-{ray_job_id}-*") if ray_job_id else ()
     return [folder / f"job-driver-{submission_id}.log", *of_workers]
 

@@ -19,6 +19,7 @@ from millpond_platform.results.holdings import JobDeletion, some_ids
 from millpond_platform.results.job import State
 from millpond_platform.runs.folder import PARENT_FILE
 from millpond_platform.scheduler import deletion, quota, retention
+from millpond_platform.scheduler.documents import JobDocuments
 from millpond_platform.scheduler.holdings import Uses, path_of, stored_uploads
 from millpond_platform.scheduler.service import Service
 from millpond_platform.store import owned
@@ -213,9 +214,9 @@ def _require_unneeded(session: Session, job: JobRow, users: Set[str]) -> None:
     """Refuses while another job works with this one's model, or has an adapter that needs it."""
     needing = []
     for user in session.scalars(select(JobRow).where(JobRow.id.in_(users)).order_by(JobRow.number)):
-        plan = session.get_one(JobDocumentsRow, user.id).planned["plan"]
+        plan = JobDocuments.read(session, user.id).planned.plan
         published = select(OutputRow.path).filter_by(job_id=user.id, path=ARCHIVE)
-        is_adapter_of_it = plan.get("baseJob") == job.id and session.scalar(published)
+        is_adapter_of_it = plan.base_job == job.id and session.scalar(published)
         if user.completed_at is None or (is_adapter_of_it and retention.is_kept(user, time.time())):
             needing.append(user.id)
     if needing:

@@ -4,7 +4,7 @@ A finished job's folder is measured once. An unfinished job counts as the most t
 so a quota never has to stop one.
 """
 
-from sqlalchemy import func, select, update
+from sqlalchemy import func, select, union_all, update
 from sqlalchemy.orm import Session
 
 from millpond_platform.common.errors import RequestError
@@ -111,12 +111,10 @@ def require_room(session: Session, team: str, needed: int, what: str) -> None:
 
 def _largest(session: Session, team: str) -> str:
     """Names the largest things that can be deleted now."""
-    found: list[tuple[int, str]] = []
-    for table, size in [
-        (FileRow, FileRow.size),
-        (BundleRow, BundleRow.size),
-        (JobRow, JobRow.stored_bytes),
-    ]:
-        query = select(size, table.id).where(table.team == team, size > 0)
-        found += map(tuple, session.execute(query.order_by(size.desc()).limit(_NAMED)))
-    return ", ".join(f"{name} ({file_size(size)})" for size, name in sorted(found)[::-1][:_NAMED])
+    sized = union_all(
+        select(FileRow.id, FileRow.size).filter_by(team=team),
+        select(BundleRow.id, BundleRow.size).filter_by(team=team),
+        select(JobRow.id, JobRow.stored_bytes).filter_by(team=team),
+    ).subquery()
+    query = select(sized).where(sized.c.size > 0).order_by(sized.c.size.desc()).limit(_NAMED)
+    return ", ".join(f"{name} ({file_size(size)})" for name, size in session.execute(query))

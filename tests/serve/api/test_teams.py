@@ -119,7 +119,9 @@ def test_a_killed_deletion_of_a_team_is_finished(pond, tmp_path, monkeypatch, re
     assert remnants(pond) == []
 
 
-def test_a_quota_refuses_uploads_before_they_are_read(pond, operator, sums):
+def test_a_quota_refuses_uploads_before_they_are_read(start_pond, database_url, sums):
+    pond = start_pond(database_url=database_url)
+    operator = pond.member("ops", "olga", is_operator=True)
     upload, http = pond.ann.client.upload(sums), pond.ann.http
     operator.client.set_team("red", quota=upload.bytes + 10)
     with half_sent(pond.url, pond.ann.key, 500_000_000) as connection:

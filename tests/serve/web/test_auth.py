@@ -57,6 +57,7 @@ def test_nothing_of_another_team_can_be_seen_or_touched(pond, tiny, sums):
     ids["upload_id"] = ann.http.post("/v1/uploads", json={"filename": "a", "bytes": 1}).json()["id"]
     ids["evaluation_id"] = f"{job.id}:candidate"
     ids["bundle_id"] = ann.ponder.training.stage_artifact(bundle(tiny))["artifactRef"]
+    ids["sweep_id"] = ann.client.sweep(sums, [0.01, 0.02], model="tiny", max_usd=5).id
     ids["file"] = "model.safetensors"
     for method, path in routes(pond):
         url = path.format(team="red", **ids)

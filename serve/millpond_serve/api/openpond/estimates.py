@@ -68,9 +68,9 @@ def _validated(service: Service, team: str, request: EstimateRequest) -> Validat
     if isinstance(source, PreparationSource):
         with service.database.reading() as session:
             row = preparations.find_preparation(session, team, source.id, source, "submitted")
-            job = row.job_id and owned.find(session, JobRow, team, row.job_id)
-        if job and retention.has_expired(job, time.time()):  # its graders went with its data
-            message = f"Retention has deleted the data of its job, {job.id}. Prepare a new one."
+            started = owned.first(session, JobRow, team, JobRow.id == row.job_id)
+        if started and retention.has_expired(started, time.time()):  # and its graders
+            message = f"Retention has deleted the data of its job, {started.id}. Prepare a new one."
             raise ConflictError("data_deleted", message, "source.id")
         submission = Submission.model_validate(row.submission)
     else:
