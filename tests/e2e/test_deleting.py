@@ -21,10 +21,7 @@ def test_a_real_job_is_gone_from_the_service_and_from_ray(tiny_model, tmp_path):
     ):
         places = [serving.home, serving.ray_folder()]
         job = marked_job(client, tmp_path)
-        [reserved] = client.files().jobs
         assert client.wait(job).state == "succeeded"
-        [held] = client.files().jobs
-        print("SIZES", reserved.bytes, held.bytes, held.model_bytes)
         assert MARKER in str(serving.ask_ray("/api/jobs/"))
         assert remnants()
 
@@ -36,14 +33,6 @@ def test_a_real_job_is_gone_from_the_service_and_from_ray(tiny_model, tmp_path):
         spent = client.usage().teams[0].spend_usd
         client.delete_job(job)
         wait_until(lambda: MARKER not in str(serving.ask_ray("/api/jobs/")), 200)
-        print(
-            "LOGS",
-            [
-                p.name
-                for p in places[1].rglob("*")
-                if p.is_file() and job.id.encode() in p.read_bytes()
-            ],
-        )
         assert remnants() == []
         assert client.usage().teams[0].spend_usd == spent
         assert serving.stop() == 0
