@@ -50,7 +50,7 @@ def copy_rows(source: Connection, target: Connection) -> None:
         query = select(originals[name]).order_by(*originals[name].primary_key)
         rows = source.execute(query.execution_options(yield_per=_ROWS_AT_ONCE))
         for some in rows.mappings().partitions():
-            target.execute(table.insert(), some)
+            target.execute(table.insert(), [dict(row) for row in some])
         if target.dialect.name == "postgresql" and (key := table.autoincrement_column) is not None:
             sequence = func.pg_get_serial_sequence(name, key.name)
             target.execute(select(func.setval(sequence, func.max(key))))

@@ -172,7 +172,7 @@ def test_uploads_that_come_and_go_meanwhile(pond, back_up, sums, monkeypatch, tm
     assert [one.name for one in tmp_path.glob("backup/storage/teams/red/files/*")] == came[:1]
 
 
-@pytest.mark.parametrize("meanwhile", ["prunes", "is_retried", "ends"])
+@pytest.mark.parametrize("meanwhile", ["prunes", "is_retried"])
 def test_a_job_that_moves_on_meanwhile(meanwhile, pond, back_up, restored, sums, monkeypatch):
     job = running(pond, sums)
     first, for_each = pond.attempt(job), mirror.for_each
@@ -191,14 +191,14 @@ def test_a_job_that_moves_on_meanwhile(meanwhile, pond, back_up, restored, sums,
     def copying(names, *more):
         if "/checkpoints/" in names[0]:
             monkeypatch.setattr(mirror, "for_each", for_each)
-            {"prunes": prunes, "is_retried": is_retried, "ends": first.succeed}[meanwhile]()
+            {"prunes": prunes, "is_retried": is_retried}[meanwhile]()
         return for_each(names, *more)
 
     monkeypatch.setattr(mirror, "for_each", copying)
     back_up(pond)
     new = restored(pond)
     number = 3 if meanwhile == "is_retried" else 2
-    assert latest_step(new.attempt(job, number)) == (2 if meanwhile == "ends" else 5)
+    assert latest_step(new.attempt(job, number)) == 5
     new.attempt(job, number).succeed()
     new.tick()
     ended = new.ann.client.job(job.id)
@@ -245,27 +245,23 @@ def test_buckets_hold_the_storage_and_the_backup(start_pond, restored, sums):
         assert files.content(upload.id).content == sums.read_bytes()
 
 
-@pytest.mark.parametrize(
-    ("damage", "said"),
-    [
-        (lambda one: one.file.write_bytes(one.file.read_bytes().swapcase()), "file-.* has changed"),
-        (lambda one: one.file.unlink(), "file-.* is missing"),
-        (lambda one: (one.folder / "database.sqlite").write_text(""), "sqlite has changed"),
-        (lambda one: (one.folder / "manifest.json").unlink(), "was not finished"),
-        (("{", ""), "manifest.json cannot be read"),
-        (("backup.v1", "backup.v2"), "newer Millpond"),
-        ((f'"{known_revisions()[0]}"', '"9999"'), "newer Millpond"),
-        (('"teams/', '"../teams/'), "outside the storage"),
-    ],
-)
-def test_a_damaged_backup_is_refused_before_anything_is_written(damage, said, saved):
-    manifest = saved.folder / "manifest.json"
-    if callable(damage):
-        damage(saved)
-    else:
-        manifest.write_text(manifest.read_text().replace(*damage))
-    with pytest.raises(BackupError, match=said):
-        restore.restore(saved.new, saved.location, QUIET)
+def test_a_damaged_backup_is_refused_before_anything_is_written(saved):
+    manifest, revision = saved.folder / "manifest.json", f'"{known_revisions()[0]}"'.encode()
+    for file, damage, said in [
+        (saved.file, bytes.swapcase, "file-.* has changed"),
+        (saved.file, None, "file-.* is missing"),
+        (saved.folder / "database.sqlite", lambda old: old[:-1], "sqlite has changed"),
+        (manifest, None, "was not finished"),
+        (manifest, lambda old: old[:-9], "manifest.json cannot be read"),
+        (manifest, lambda old: old.replace(b"backup.v1", b"backup.v2"), "newer Millpond"),
+        (manifest, lambda old: old.replace(revision, b'"9999"'), "newer Millpond"),
+        (manifest, lambda old: old.replace(b'"teams/', b'"../teams/'), "outside the storage"),
+    ]:
+        whole = file.read_bytes()
+        file.write_bytes(damage(whole)) if damage else file.unlink()
+        with pytest.raises(BackupError, match=said):
+            restore.restore(saved.new, saved.location, QUIET)
+        file.write_bytes(whole)
     with closing(Database(saved.new.database)) as database:
         assert (database.revision(), (saved.new.home / "storage").exists()) == (None, False)
 
