@@ -80,6 +80,8 @@ def show_job(terminal: Terminal, client: Client, job: Job, *, with_samples: bool
             facts["Next"] = f"millpond download {job.id} --out DIR"
         if output.kind == "checkpoint" and job.state != State.SUCCEEDED:
             facts["Recover"] = f"millpond recover {job.id} --max-usd X"
+    if detail.is_model_deleted:
+        facts |= {"Weights": "deleted", "Next": None, "Recover": None}
     for label in sorted(facts, key=lambda label: label == "Next"):
         if text := facts[label]:
             terminal.print(literal(f"{label:<10}", "bold") + literal(text, "not bold"))

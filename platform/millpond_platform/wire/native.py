@@ -149,6 +149,7 @@ class JobDetail(NamedJob):
     phases: list[PhaseSeconds]  # the actual seconds add up to `billed_seconds`
     waived_usd: float  # what those seconds would have cost, had the job left anything
     remarks: list[str]  # on how it ended
+    is_model_deleted: bool = omitted_at(False)
 
 
 class QuotedOffering(Document):

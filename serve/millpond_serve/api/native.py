@@ -217,6 +217,7 @@ def detail_view(session: Session, job: JobRow) -> JobDetail:
         ],
         waived_usd=final[NOT_CHARGED].data["waivedUsd"] if NOT_CHARGED in final else 0,
         remarks=[final[kind].message or "" for kind in (TOO_LATE, NOT_CHARGED) if kind in final],
+        is_model_deleted=job.model_deleted_at is not None,
     )
 
 

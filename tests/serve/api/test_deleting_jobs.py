@@ -187,6 +187,11 @@ def test_the_command_shows_what_goes_and_asks_first(pond, sums, millpond, monkey
     assert "is kept" in errors
     assert len(client.files().jobs) == 2
 
+    assert millpond("delete", "first", "--model-only", "--yes")[0] == 0
+    shown = millpond("status", "first")[1]
+    assert "Weights   deleted" in shown
+    assert "download" not in shown
+
     monkeypatch.setattr("millpond.job_client.time.sleep", lambda _: pond.tick())
     status, output, errors = millpond("delete", "first", "second", "--cancel", "--json")
     assert status == 0
