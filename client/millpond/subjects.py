@@ -70,12 +70,12 @@ def _subject(name: str, location: str, model: str | None, recipe_of: RecipeOf) -
         }
     if model and plan.get("parameterization") != "full":
         return Subject(name, {"id": model}, location)
-    match pin := plan.get("baseModel"):
+    pin: Any = plan.get("baseModel")
+    match pin:
         case {"id": str(), "revision": str(commit)} if len(commit) == _COMMIT_DIGITS:
             # The Hub's main branch may have moved on since the training.
-            return Subject(
-                name, {key: pin[key] for key in pin if key != "chatTemplateHash"}, location
-            )
+            kept = {key: str(pin[key]) for key in pin if key != "chatTemplateHash"}
+            return Subject(name, kept, location)
         case {"id": str(base)} if base:
             return Subject(name, {"id": base}, location)
     message = "{name} does not say which model it was trained on. Give that with {--model}."

@@ -43,6 +43,10 @@ _OTHER_TOKENS = (
 )
 
 
+def _loss(one: Interval) -> str:
+    return f"{one.value:.4f} ({one.low:.4f} to {one.high:.4f})"
+
+
 class Figure(Document):
     title: str
     kind: _Kind
@@ -52,7 +56,7 @@ class Figure(Document):
 
     def cells(self) -> list[str]:
         of_value, of_change = {
-            "ratio": (lambda one: f"{one.value:.4f} ({one.low:.4f} to {one.high:.4f})", nats),
+            "ratio": (_loss, nats),
             "share": (percent, points),
             "mean": (reward, reward_change),
         }[self.kind]
@@ -256,6 +260,7 @@ def _figure(measure: _Measure, own: list[_Ratio], first: list[_Ratio] | None) ->
         after, before = _linearized(own), _linearized(first or own)
         ones, alone = [1] * len(own), Interval(value=after[0], low=after[0], high=after[0])
         value = loss_change([0] * len(own), after, ones) or alone
+        value = value.model_copy(update={"low": max(value.low, 0)})  # no loss is negative
         difference = loss_change(before, after, ones)
     return Figure(
         title=measure.title,
