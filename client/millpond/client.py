@@ -18,12 +18,11 @@ from millpond_platform.common.errors import (
 )
 from millpond_platform.results.comparison import (
     ComparedRun,
-    Comparison,
-    RankedBy,
     compare,
     epochs_trained,
 )
 from millpond_platform.results.data_report import DataCheck
+from millpond_platform.results.standings import Comparison, RankedBy
 from millpond_platform.results.usage import Moment, Period, Usage
 from millpond_platform.spec.recipe import Optimizer
 from millpond_platform.spec.recipe_input import as_qualification

@@ -4,9 +4,8 @@ from rich.text import Text
 
 from millpond.cli.terminal import Terminal, literal
 from millpond_platform.common.text import counted
-from millpond_platform.results.comparison import FIGURE_NAMES, Comparison
-from millpond_platform.results.comparison_table import table_of
 from millpond_platform.results.result import TABLE_HEADER, Result
+from millpond_platform.results.standings import FIGURE_NAMES, Comparison, table_of
 from millpond_platform.spec.methods import METHODS
 
 PROMPT_TAIL = 300

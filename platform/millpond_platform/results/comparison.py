@@ -1,10 +1,8 @@
 """Ranks runs that were scored on the same held-out rows."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from millpond_platform.common.display import Readable, Rows
-from millpond_platform.common.documents import Document, Text
 from millpond_platform.common.errors import InputError
 from millpond_platform.common.messages import say
 from millpond_platform.results.comparability import (
@@ -14,31 +12,19 @@ from millpond_platform.results.comparability import (
     require_same_rows,
     why_losses_differ,
 )
-from millpond_platform.results.comparison_table import table_of
 from millpond_platform.results.result import HeldOutRows, Result
 from millpond_platform.results.scores import (
-    METRIC_NAMES,
     METRICS,
-    Accuracy,
-    Interval,
-    Metric,
     RewardScore,
     loss_change,
     share_change,
 )
-from millpond_platform.spec.flags import omitted_at
-from millpond_platform.spec.methods import METHODS, MethodName
+from millpond_platform.results.standings import Comparison, RankedBy, Standing
+from millpond_platform.spec.methods import METHODS
 from millpond_platform.spec.schedule import Schedule
 from millpond_platform.spec.settings import SETTINGS
 
-RankedBy = Literal["loss", "accuracy", "reward"] | Metric
 RANKED_BY: tuple[RankedBy, ...] = ("loss", "accuracy", "reward", *METRICS)
-FIGURE_NAMES: dict[RankedBy, str] = {
-    "loss": "Loss",
-    "accuracy": "Preference accuracy",
-    "reward": "Reward",
-    **{metric: METRIC_NAMES[metric] for metric in METRICS},
-}
 _NEEDED = {
     "loss": "heldOutRows in their result.json",
     "accuracy": "held-out preferences, from {--method} dpo, kto or reward_model",
@@ -55,43 +41,6 @@ class ComparedRun(NamedTuple):
     spend_usd: float | None = None
     epochs: float | None = None  # that were trained, which a limit, a cap or a stop makes fewer
     job_name: str | None = None  # `name` is then the job's id
-
-
-class Standing(Document):
-    name: str
-    state: str
-    place: int | None  # None for a run that lacks the figure
-    behind_first: Interval | None  # its figure less the first's, row by row
-    loss: float | None
-    scores: dict[Metric, Interval]
-    published_step: int | None
-    settings: dict[str, Any]  # in which the runs differ
-    spend_usd: float | None
-    method: MethodName = omitted_at("sft")
-    accuracy: Accuracy | None = omitted_at(None)
-    reward: Interval | None = omitted_at(None)
-    job_name: str | None = omitted_at(None)
-
-
-class Comparison(Readable, Document):
-    by: RankedBy
-    held_out_sha256: str
-    held_out_rows: int
-    runs: list[Standing]
-    note: Text | None = omitted_at(None)  # why the losses cannot be compared
-
-    def _facts(self) -> dict[str, object]:
-        first = self.runs[0]
-        return {
-            "First": f"{first.job_name} ({first.name})" if first.job_name else first.name,
-            "Runs": len(self.runs),
-            "Ranked by": FIGURE_NAMES[self.by].lower(),
-            "Held-out rows": f"{self.held_out_rows:,}",
-            "Note": self.note,
-        }
-
-    def _rows(self) -> Rows:
-        return table_of(self)
 
 
 class _Figures(NamedTuple):

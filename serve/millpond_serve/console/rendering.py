@@ -20,7 +20,7 @@ from millpond_platform.common.units import (
     phase_name,
     price,
 )
-from millpond_platform.results.comparison import FIGURE_NAMES
+from millpond_platform.results.standings import FIGURE_NAMES
 from millpond_platform.spec.graders import GRADER_KINDS
 from millpond_platform.spec.methods import METHODS, training_title
 from millpond_serve.console import job_fields

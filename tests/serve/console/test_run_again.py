@@ -113,7 +113,12 @@ def test_a_job_from_the_client_is_run_again_to_the_same_plan(start_pond, visit, 
             "name": MARKUP,
         },
         **{"chat_template": TEMPLATE, "template_kwargs": {"tone": "dry"}, "workers": 2},
-        **{"grader": CHECK | {"reference": "1"}, "target_modules": "q_proj", "samples": 0},
+        **{
+            "grader": CHECK | {"reference": "1"},
+            "target_modules": "q_proj",
+            "add_tokens": ["<a>", "<b,c>"],
+            "samples": 0,
+        },
     )
     link = f"{NEW}?again={job.id}"
     assert link in ann.get(f"/console/jobs/{job.id}").links

@@ -1,24 +1,72 @@
-"""Lays a comparison out as rows of text, for the terminal and for notebooks."""
+"""The outcome of a comparison, and its table for the terminal and for notebooks."""
 
-from typing import TYPE_CHECKING
+from typing import Any, Literal
 
+from millpond_platform.common.display import Readable, Rows
+from millpond_platform.common.documents import Document, Text
 from millpond_platform.common.units import usd
 from millpond_platform.results.scores import (
     METRIC_NAMES,
     METRICS,
+    Accuracy,
+    Interval,
+    Metric,
     nats,
     percent,
     points,
     reward,
     reward_change,
 )
-from millpond_platform.spec.methods import METHODS
+from millpond_platform.spec.flags import omitted_at
+from millpond_platform.spec.methods import METHODS, MethodName
 
-if TYPE_CHECKING:
-    from millpond_platform.results.comparison import Comparison, Standing
+RankedBy = Literal["loss", "accuracy", "reward"] | Metric
+FIGURE_NAMES: dict[RankedBy, str] = {
+    "loss": "Loss",
+    "accuracy": "Preference accuracy",
+    "reward": "Reward",
+    **{metric: METRIC_NAMES[metric] for metric in METRICS},
+}
 
 
-def table_of(ranking: "Comparison") -> list[list[str]]:
+class Standing(Document):
+    name: str
+    state: str
+    place: int | None  # None for a run that lacks the figure
+    behind_first: Interval | None  # its figure less the first's, row by row
+    loss: float | None
+    scores: dict[Metric, Interval]
+    published_step: int | None
+    settings: dict[str, Any]  # in which the runs differ
+    spend_usd: float | None
+    method: MethodName = omitted_at("sft")
+    accuracy: Accuracy | None = omitted_at(None)
+    reward: Interval | None = omitted_at(None)
+    job_name: str | None = omitted_at(None)
+
+
+class Comparison(Readable, Document):
+    by: RankedBy
+    held_out_sha256: str
+    held_out_rows: int
+    runs: list[Standing]
+    note: Text | None = omitted_at(None)  # why the losses cannot be compared
+
+    def _facts(self) -> dict[str, object]:
+        first = self.runs[0]
+        return {
+            "First": f"{first.job_name} ({first.name})" if first.job_name else first.name,
+            "Runs": len(self.runs),
+            "Ranked by": FIGURE_NAMES[self.by].lower(),
+            "Held-out rows": f"{self.held_out_rows:,}",
+            "Note": self.note,
+        }
+
+    def _rows(self) -> Rows:
+        return table_of(self)
+
+
+def table_of(ranking: Comparison) -> list[list[str]]:
     """Returns the header, and then a row for each run."""
     runs = ranking.runs
     settings = list(dict.fromkeys(key for run in runs for key in run.settings))
@@ -29,7 +77,7 @@ def table_of(ranking: "Comparison") -> list[list[str]]:
     has_reward = any(run.reward for run in runs)
     has_accuracy = any(run.accuracy for run in runs)
 
-    def row(run: "Standing") -> list[str]:
+    def row(run: Standing) -> list[str]:
         return [
             str(run.place or "-"),
             run.name,
