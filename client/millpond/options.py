@@ -66,6 +66,18 @@ class Options(TypedDict, total=False):
     grpo_loss: GrpoLoss
     iterations: int
     clip_range: float
+    gamma: float
+    gae_lambda: float
+    value_clip: float
+    value_weight: float
+    value_lr: float
+    minibatch_size: int
+    teacher: str
+    divergence: float
+    top_k: int
+    divergence_cap: float
+    teacher_rate: float
+    success_reward: float
     epochs: float
     max_steps: int
     batch_size: int

@@ -21,6 +21,7 @@ class Grade(NamedTuple):
     parts: Mapping[str, float] = {}  # by grader, before any weight
     error: str | None = None  # why a grader failed. Its contract may still give a reward
     passed: bool | None = None  # where the graders have a notion of passing
+    feedback: str | None = None  # on what is wrong with the reply, which SDPO shows its teacher
 
 
 class Grader(Protocol):

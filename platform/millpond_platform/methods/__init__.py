@@ -1,5 +1,7 @@
 """Training methods. Each says what a token is worth, and leaves the model to an Engine."""
 
+from millpond_platform.methods.distillation import Distillation
+from millpond_platform.methods.ppo import Ppo
 from millpond_platform.methods.dpo import Dpo
 from millpond_platform.methods.engine import Method
 from millpond_platform.methods.grpo import Grpo
@@ -22,3 +24,7 @@ def method_of(plan: Plan) -> Method:
             return RewardModel(plan.method_options)
         case "grpo":
             return Grpo(plan)
+        case "ppo":
+            return Ppo(plan)
+        case "opd" | "opsd" | "sdft" | "sdpo":
+            return Distillation(plan)

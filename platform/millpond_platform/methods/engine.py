@@ -1,9 +1,9 @@
 """What a training method may ask of the model, and what the training loop asks of a method.
 
-The model gives one output for each trained token: its log-probability, or for a reward model a row
-of scores. Any loss over those outputs has the gradient of `-sum(weight * output)`, where a weight
-is `-dloss/doutput`. So a method only chooses weights, and the fast paths never know which method
-they serve.
+The model gives one output for each trained token: its log-probability, or a row of figures from a
+reward model or PPO. Any loss over those outputs has the gradient of `-sum(weight * output)`, where
+a weight is `-dloss/doutput`. So a method only chooses weights, and the fast paths never know which
+method they serve. A divergence from a teacher needs the whole vocabulary, so it has its own calls.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,10 +11,15 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+from numpy.typing import NDArray
+
+from millpond_platform.common.tasks import Lesson
 
 from millpond_platform.grading.grades import Grade
 from millpond_platform.packing.forest import Example, Floats
 from millpond_platform.packing.samples import Sample, SampleRequest
+from millpond_platform.data.tokens import Tokens
+from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.schedule import AdamParams
 
 # Gives the weights of a row's examples, from its index and their outputs.
@@ -44,6 +49,17 @@ class Engine(Protocol):
         one worker, or on all.
         """
 
+    def divergences(self, examples: Sequence[Example], shown: Sequence[Example]) -> list[Floats]:
+        """Returns the divergence from the plan's teacher at each trained token.
+
+        The teacher reads `shown`, which has the same trained tokens, after any other prompt.
+        """
+
+    def distill(
+        self, examples: Sequence[Example], shown: Sequence[Example], weights: Sequence[Floats]
+    ) -> list[Floats]:
+        """Returns the same, and adds the gradient of `sum(weight * divergence)`."""
+
     def optim_step(self, adam: AdamParams) -> float:
         """Applies and clears the gradient. Returns its norm before clipping, which may be NaN."""
 
@@ -58,6 +74,12 @@ class Row(NamedTuple):
     examples: Sequence[Example]
     # Each example's log-probability under the model at step 0, for a method that has a reference.
     reference: Floats = np.zeros(0)
+    lesson: Lesson | None = None  # for a method that teaches itself
+
+    @classmethod
+    def of(cls, plan: Plan, tokens: Tokens, row: int) -> "Row":
+        lesson = tokens.task_of(row).lesson if plan.teaches_itself else None
+        return cls(tokens.examples_of([row]), lesson=lesson)
 
 
 class StepContext(NamedTuple):
@@ -65,6 +87,10 @@ class StepContext(NamedTuple):
     adam: AdamParams
     # Grades the replies to the step's rows, which come in groups of one size.
     grade: Callable[[Sequence[Sample]], list[Grade]] = lambda samples: [Grade(None)] * len(samples)
+    # Gives the tokens that show SDPO's teacher a reply that succeeded, or feedback.
+    advise: Callable[[Sample | str], NDArray[np.int32]] = lambda advice: (
+        np.zeros(0, np.int32) if isinstance(advice, str) else advice.tokens
+    )
 
 
 class Metrics(NamedTuple):

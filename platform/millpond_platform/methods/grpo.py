@@ -119,7 +119,7 @@ class Grpo:
             weights = np.minimum(ratios, _MAX_CISPO_RATIO) * advantage
             losses = -weights * log_probs
         else:
-            clipped = ratios.clip(*options.ratio_bounds) * advantage
+            clipped = ratios.clip(*options.ratio_bounds("grpo")) * advantage
             is_clipped = clipped < ratios * advantage
             weights = np.where(is_clipped, 0, ratios * advantage)
             losses = -np.minimum(clipped, ratios * advantage)

@@ -34,16 +34,21 @@ class Rollout(NamedTuple):
         """Counts the tokens before sharing, with the prompt once for each reply."""
         return sum(len(prompt) + len(one.tokens) for prompt, own, _ in self.groups() for one in own)
 
-    def metrics(self) -> dict[str, float]:
+    def metrics(self, *, is_graded: bool = True) -> dict[str, float]:
+        of_replies = {
+            "replyTokens": fmean(len(sample.tokens) for sample in self.samples),
+            "cutOffShare": fmean(sample.is_cut for sample in self.samples),
+            "entropy": float(np.concatenate([one.entropies for one in self.samples]).mean()),
+        }
+        if not is_graded:
+            return of_replies
         by_group = [
             [grade.reward for grade in grades if grade.reward is not None]
             for _, _, grades in self.groups()
         ]
         metrics = {
             "noSignalShare": fmean(not has_signal(rewards) for rewards in by_group),
-            "replyTokens": fmean(len(sample.tokens) for sample in self.samples),
-            "cutOffShare": fmean(sample.is_cut for sample in self.samples),
-            "entropy": float(np.concatenate([one.entropies for one in self.samples]).mean()),
+            **of_replies,
             "graderErrors": sum(grade.error is not None for grade in self.grades),
         }
         if rewards := [reward for of_group in by_group for reward in of_group]:
@@ -57,20 +62,26 @@ class Rollout(NamedTuple):
         return metrics
 
 
-def roll_out(engine: Engine, plan: Plan, rows: Sequence[Row], context: StepContext) -> Rollout:
-    options, prompts = plan.method_options, [row.examples[0].tokens for row in rows]
-    requests = [
+def requests_for(
+    plan: Plan, prompts: Sequence[NDArray[np.int32]], step: int, members: int
+) -> list[SampleRequest]:
+    options = plan.method_options
+    return [
         SampleRequest(
             prompt,
             max_tokens=options.max_new_tokens,
             stop_ids=plan.stop_token_ids,
             # By the row's place in the step, since a step may have one row twice.
-            seed=derived_seed("rollout", plan.optimizer.seed, context.step, place, member),
+            seed=derived_seed("rollout", plan.optimizer.seed, step, place, member),
             temperature=options.temperature,
             top_p=options.top_p,
         )
         for place, prompt in enumerate(prompts)
-        for member in range(options.group_size)
+        for member in range(members)
     ]
-    samples = engine.sample(requests)
+
+
+def roll_out(engine: Engine, plan: Plan, rows: Sequence[Row], context: StepContext) -> Rollout:
+    prompts, members = [row.examples[0].tokens for row in rows], plan.method_options.group_size
+    samples = engine.sample(requests_for(plan, prompts, context.step, members))
     return Rollout(prompts, samples, context.grade(samples))

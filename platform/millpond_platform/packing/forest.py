@@ -33,6 +33,11 @@ class Example:
     trained: NDArray[np.bool_]
     label: int | None = field(default=None, kw_only=True)
 
+    @classmethod
+    def of_reply(cls, prompt: NDArray[np.int32], reply: NDArray[np.int32]) -> "Example":
+        tokens = np.concatenate([prompt, reply])
+        return Example(tokens, np.arange(len(tokens)) >= len(prompt))
+
     @property
     def inputs(self) -> NDArray[np.int32]:
         return self.tokens[:-1]

@@ -31,5 +31,4 @@ class Sample(NamedTuple):
 
     def after(self, prompt: NDArray[np.int32]) -> Example:
         """Returns the example that trains these very tokens."""
-        tokens = np.concatenate([prompt, self.tokens])
-        return Example(tokens, np.arange(len(tokens)) >= len(prompt))
+        return Example.of_reply(prompt, self.tokens)

@@ -12,7 +12,7 @@ from millpond_platform.grading.grades import Grade
 from millpond_platform.methods import method_of
 from millpond_platform.methods.engine import HasReference, Row, StepContext, WeighRow
 from millpond_platform.packing.cutting import Costs
-from millpond_platform.packing.fast_paths import LEAST_SAVING_ON_A_GPU, FastPath
+from millpond_platform.packing.fast_paths import LEAST_SAVING_ON_A_GPU, FastPath, usable
 from millpond_platform.packing.forest import (
     Example,
     Floats,
@@ -28,6 +28,7 @@ from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.schedule import AdamParams
 from millpond_platform.spec.targets import HEADS
 
+_COMPILED = {FastPath.KERNEL_ATTENTION, FastPath.COMPILED_BLOCK, FastPath.COMPILED_LOSS}
 _USUAL_ROW_TOKENS = 512
 _MAX_ROLLOUT_TOKENS = 1 << 18  # many times the largest token budget
 
@@ -37,6 +38,7 @@ class Passes(NamedTuple):
 
     shares: list[list[MicroBatch]]  # each worker's
     is_training: bool  # or else they only go forward
+    is_teachers: bool = False
 
 
 def pack_for(execution: Execution, examples: Sequence[Example]) -> list[list[MicroBatch]]:
@@ -55,6 +57,14 @@ def fits_one_pass(execution: Execution, row: Sequence[Example]) -> bool:
     """Returns whether a row can be scored and trained from one forward pass. Others need two."""
     forest = FastPath.FOREST in execution.fast_paths
     return len(row) == 1 or size_together(row, forest=forest) <= execution.token_budget
+
+
+def teachers_execution(plan: Plan, execution: Execution) -> Execution:
+    """Returns how the teacher runs. Another model compiles nothing, since it only goes forward."""
+    if not plan.teacher:
+        return execution
+    paths = {*execution.fast_paths} & {*plan.teacher.fast_paths} - _COMPILED
+    return execution.model_copy(update={"fast_paths": usable(paths)})
 
 
 def _packing_of(execution: Execution) -> dict[str, Any]:
@@ -95,7 +105,7 @@ def of_step(
     `replies` are the lengths of a group's replies, which by default use all their room.
     """
     engine, schedule = _CountingEngine(plan, execution, replies), plan.schedule
-    rows = _rows(tokens, rows_packed(plan, tokens, step))
+    rows = _rows(plan, tokens, rows_packed(plan, tokens, step))
     once = plan.method_options.model_copy(update={"iterations": 1})
     method = method_of(plan.model_copy(update={"method_options": once}))
     method.step(engine, rows, StepContext(step, schedule.at(step), _all_different))
@@ -106,7 +116,7 @@ def of_evaluation(
     plan: Plan, tokens: Tokens, rows: Sequence[int], execution: Execution
 ) -> list[Passes]:
     engine = _CountingEngine(plan, execution)
-    method_of(plan).evaluate(engine, _rows(tokens, rows))
+    method_of(plan).evaluate(engine, _rows(plan, tokens, rows))
     return engine.passes
 
 
@@ -115,7 +125,7 @@ def of_reference(
 ) -> list[Passes]:
     engine, method = _CountingEngine(plan, execution), method_of(plan)
     if isinstance(method, HasReference):
-        method.log_probs(engine, _rows(tokens, rows))
+        method.log_probs(engine, _rows(plan, tokens, rows))
     return engine.passes
 
 
@@ -124,9 +134,9 @@ def _all_different(samples: Sequence[Sample]) -> list[Grade]:
     return [Grade(number) for number in range(len(samples))]
 
 
-def _rows(tokens: Tokens, rows: Sequence[int]) -> list[Row]:
-    of_rows = (tokens.examples_of([row]) for row in rows)
-    return [Row(examples, np.zeros(len(examples))) for examples in of_rows]
+def _rows(plan: Plan, tokens: Tokens, rows: Sequence[int]) -> list[Row]:
+    found = (Row.of(plan, tokens, row) for row in rows)
+    return [row._replace(reference=np.zeros(len(row.examples))) for row in found]
 
 
 class _CountingEngine:
@@ -135,6 +145,9 @@ class _CountingEngine:
     def __init__(self, plan: Plan, execution: Execution, replies: Sequence[int] = ()) -> None:
         self._execution, self._replies = execution, replies or [plan.reply_room]
         self._output_shape = (sum(HEADS[name] for name in plan.heads),) if plan.heads else ()
+        if plan.value_gain:
+            self._output_shape = (2,)
+        self._teachers = teachers_execution(plan, execution)
         self.passes: list[Passes] = []
 
     def forward(self, examples: Sequence[Example]) -> list[Floats]:
@@ -154,6 +167,16 @@ class _CountingEngine:
         self, rows: Sequence[Sequence[Example]], weigh: WeighRow
     ) -> list[list[Floats]]:
         return self._by_rows(rows, is_training=True)
+
+    def divergences(self, examples: Sequence[Example], shown: Sequence[Example]) -> list[Floats]:
+        self.passes.append(Passes(pack_for(self._teachers, shown), False, is_teachers=True))
+        return self.forward(examples)
+
+    def distill(
+        self, examples: Sequence[Example], shown: Sequence[Example], weights: Sequence[Floats]
+    ) -> list[Floats]:
+        self.passes.append(Passes(pack_for(self._teachers, shown), False, is_teachers=True))
+        return self.forward_backward(examples, weights)
 
     def optim_step(self, adam: AdamParams) -> float:
         return 0

@@ -15,6 +15,7 @@ class GradedReply(Document):
     parts: Annotated[dict[str, float], UNLESS_USED] = Field(default_factory=dict)
     error: Annotated[str | None, UNLESS_USED] = None
     passed: bool | None = None
+    feedback: Annotated[str | None, UNLESS_USED] = None
 
 
 class Group(Document):

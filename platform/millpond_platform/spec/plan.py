@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 from millpond_platform.common.documents import UNLESS_USED, Document
 from millpond_platform.common.hashes import canonical_hash
 from millpond_platform.common.sources import SourceCounts
+from millpond_platform.packing.divergence import Divergence
+from millpond_platform.spec.teacher import Teacher
 from millpond_platform.spec.flags import omitted_at
 from millpond_platform.spec.graders import Grader, GraderSummary
 from millpond_platform.spec.job import JOB_ID
@@ -76,6 +78,7 @@ class Plan(Document):
     parent: Annotated[Parent | None, UNLESS_USED] = None
     experts: Annotated[Experts | None, UNLESS_USED] = None
     vocabulary: Annotated[Vocabulary | None, UNLESS_USED] = None
+    teacher: Annotated[Teacher | None, UNLESS_USED] = None
     graders: tuple[Grader, ...] = omitted_at(())  # where their rewards train
     graded_by: tuple[GraderSummary, ...] = omitted_at(())  # in their place, once it is published
     scores_texts: bool = omitted_at(False)  # a reward model that learns without a chat template
@@ -97,6 +100,25 @@ class Plan(Document):
     @property
     def samples(self) -> bool:
         return METHODS[self.method].samples
+
+    @property
+    def is_graded(self) -> bool:
+        """Whether it learns from rewards, and so has a held-out reward in place of a loss."""
+        return METHODS[self.method].is_graded
+
+    @property
+    def teaches_itself(self) -> bool:
+        return METHODS[self.method].teaches_itself
+
+    @property
+    def divergence(self) -> Divergence:
+        options, is_sdpo = self.method_options, self.method == "sdpo"
+        return Divergence(options.divergence, options.top_k, is_sdpo, options.divergence_cap)
+
+    @property
+    def value_gain(self) -> float:
+        """Returns how much faster than the policy PPO's value head learns, or 0 without one."""
+        return (self.method == "ppo") * self.method_options.value_lr / self.optimizer.learning_rate
 
     @property
     def reply_room(self) -> int:

@@ -111,8 +111,8 @@ class Optimizer(Contract):
             "Learning rate",
             "The peak learning rate.",
             name="lr",
-            default_text="2e-4 for SFT, 1e-5 for DPO and KTO, 1e-4 for a reward model, 2e-5 for "
-            "GRPO, and a tenth of that with full tuning",
+            default_text="2e-4 for SFT and SDFT, 1e-5 for DPO and KTO, 2e-5 for GRPO, PPO and "
+            "OPSD, else 1e-4, and a tenth of that with full tuning",
             form="main",
         ),
     ]
@@ -203,7 +203,7 @@ class Recipe(Contract):
     @property
     def graders(self) -> tuple[Grader, ...]:
         """Returns what gives a reply its reward. Where rewards train, the answer pattern counts."""
-        pattern = METHODS[self.method].samples and self.millpond.answer_regex
+        pattern = METHODS[self.method].is_graded and self.millpond.answer_regex
         matching = [PatternGrader(name="answer", pattern=pattern)] if pattern else []
         return (*self.millpond.graders, *matching)
 

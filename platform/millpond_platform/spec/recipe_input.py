@@ -159,6 +159,7 @@ def _add_method_defaults(merged: dict[str, Any]) -> None:
     info = next((one for name, one in METHODS.items() if name == method), METHODS["sft"])
     merged["optimizer"].setdefault("learningRate", info.learning_rate(is_full=is_full))
     merged["optimizer"].setdefault("epochs", info.epochs)
+    merged["millpond"] = {**info.defaults, **merged["millpond"]}
     if info.samples or merged["millpond"].get("graders"):
         merged["millpond"].setdefault("samples", GRADED_SAMPLES)
     if merged["schemaVersion"] in (SFT_RECIPE, OWN_RECIPE):

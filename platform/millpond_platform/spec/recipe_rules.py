@@ -20,8 +20,8 @@ def require_consistent(recipe: Recipe, *, is_check: bool = False) -> None:
     if own.scorer:
         message = "millpond.scorer is set by the service, for a reward_model_train job. Remove it."
         raise RecipeError(message).at("recipe.millpond.scorer")
-    if own.qualify_groups and not METHODS[recipe.method].samples:
-        message = say("Only a method that samples can be qualified. Give {--method} grpo.")
+    if own.qualify_groups and not METHODS[recipe.method].is_graded:
+        message = say("Only a method that learns from rewards can be qualified. Give {--method} grpo.")
         raise RecipeError(message).at("recipe.method")
     of_training = own.qualify_groups, recipe.is_full, own.adapter_mode, own.needs_validations
     if own.evaluate and any(of_training):
@@ -49,7 +49,13 @@ def require_consistent(recipe: Recipe, *, is_check: bool = False) -> None:
         _require_no_pair_limits(recipe)
         return
     title = METHODS[recipe.method].title
-    if METHODS[recipe.method].samples and not (recipe.graders or is_check):
+    if recipe.method == "grpo" and own.group_size < 2:
+        message = say("GRPO compares the replies of a group. Give {--group-size} 2 or more.")
+        raise RecipeError(message).at(SETTINGS["group_size"].field)
+    if recipe.method == "opd" and not (own.teacher or is_check):
+        message = say("OPD learns from another model. Name it with {--teacher}.")
+        raise RecipeError(message).at(SETTINGS["teacher"].field)
+    if METHODS[recipe.method].is_graded and not (recipe.graders or is_check):
         message = (
             "{title} needs a grader to reward its replies. Give {--reward}, {--grader}, "
             "{--answer-regex} or {--reward-model}."

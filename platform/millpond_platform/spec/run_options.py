@@ -17,7 +17,7 @@ from millpond_platform.common.sources import Side, UploadedSource
 from millpond_platform.spec.evaluation_request import EvaluationRequest
 from millpond_platform.spec.flags import Flag, omitted_at
 from millpond_platform.spec.graders import MAX_GRADERS, Grader
-from millpond_platform.spec.methods import MethodOptions
+from millpond_platform.spec.methods import SAMPLING, MethodOptions
 from millpond_platform.spec.scorer import ScorerRequest
 
 AdapterMode = Literal["residual_append", "shared", "sequential_merge"]
@@ -25,7 +25,7 @@ _Steps = Annotated[Integer, Field(ge=1)]
 _Beta = Annotated[Number, Field(ge=0, lt=1)]
 
 QUALIFY_GROUPS, MAX_QUALIFY_GROUPS = 8, 256
-_REPLYING = ("sft", "dpo", "kto", "grpo")
+_REPLYING = ("sft", "dpo", "kto", *SAMPLING)
 
 _reading = partial(Flag, group="data", shapes_result=False)
 _training = partial(Flag, group="training")
@@ -81,13 +81,24 @@ class RunOptions(OptimizerOptions, MethodOptions):
 
     model_config = ConfigDict(extra="forbid")
 
+    teacher: Annotated[
+        Annotated[StrictStr, Field(min_length=1, max_length=4_096)] | None,
+        Flag(
+            "Teacher",
+            "OPD: the model to learn from, or a job or a run that tuned it.",
+            group="method",
+            methods=("opd",),
+            metavar="MODEL_OR_JOB",
+            form="main",
+        ),
+    ] = omitted_at(None)
     reply_tokens: Annotated[
         Annotated[Integer, Field(ge=1, le=32_768)] | None,
         Flag(
             "Expected reply length",
-            "GRPO: the mean tokens in a reply, which only the estimate uses.",
+            "The mean tokens in a sampled reply, which only the estimate uses.",
             group="method",
-            methods=("grpo",),
+            methods=SAMPLING,
             default_text="as in your past jobs, or half the limit",
             shapes_result=False,
         ),

@@ -13,7 +13,8 @@ PEFT_PREFIX = "base_model.model."
 INNER_LAYER = ".base_layer"  # PEFT wraps the experts once for each weight, the first one innermost
 # A reward model's heads, with their outputs. The first has the name that PEFT gives it in a file.
 SCORE_HEAD, BUCKET_HEAD = f"{PEFT_PREFIX}score.weight", "bucket_head.weight"
-HEADS = {SCORE_HEAD: 1, BUCKET_HEAD: 3}
+VALUE_HEAD = "value_head.weight"  # PPO's
+HEADS = {SCORE_HEAD: 1, BUCKET_HEAD: 3, VALUE_HEAD: 1}
 
 
 class Quantised(NamedTuple):

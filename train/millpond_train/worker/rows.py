@@ -48,7 +48,7 @@ class Rows:
         return self.of(_Group(self.held_out, rows, self._plan.train.examples))
 
     def of(self, group: _Group) -> list[Row]:
-        rows = [Row(group.tokens.examples_of([row])) for row in group.rows]
+        rows = [Row.of(self._plan, group.tokens, row) for row in group.rows]
         if (values := self.reference) is None:
             return rows
         found = (values[group.places([row])] for row in group.rows)
