@@ -22,6 +22,7 @@ from millpond_train.engine.engine import DeepSpeedEngine as Engine
 from millpond_train.sampler.sampler import Sampler
 from millpond_train.worker import entry, stopping
 from millpond_train.worker.replies import HeldOutReplies
+from millpond_train.worker.rollouts import RolloutGrader
 from millpond_train.worker.stopping import NoTimeError, StopPolicy
 
 _has_time_for, _advance, _request = StopPolicy._has_time_for, Sampler.advance, StopPolicy._request
@@ -113,8 +114,15 @@ def generate(replies, check, note, step, *rows, _generate=HeldOutReplies.generat
     return _generate(replies, check, note, step, *rows)
 
 
-HeldOutReplies.generate = generate
-RunFolder.publish = publish
+def grade(grader, step, rows, check, samples, _grade=RolloutGrader.grade):
+    """Notes a step's replies, for a run with a file beside it that is named for them."""
+    if (log := Path(f"{folder} samples")).exists() and dist.get_rank() == 0:
+        with log.open("a") as file:
+            print(json.dumps([one.tokens.tolist() for one in samples]), file=file)
+    return _grade(grader, step, rows, check, samples)
+
+
+HeldOutReplies.generate, RunFolder.publish, RolloutGrader.grade = generate, publish, grade
 Engine.__init__, Engine.checking, StopPolicy.guard = start, checking, guard
 Engine.begin_step = begin_step
 stopping.time = SimpleNamespace(monotonic=read_clock)

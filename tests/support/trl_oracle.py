@@ -33,7 +33,7 @@ class TrlRun(NamedTuple):
 def train_with_trl(folder, scratch, parent=None, replies=()):
     """For GRPO, `replies` has the token ids of each step's replies."""
     plan = folder.run().plan
-    model = _first_model(plan, parent)
+    model = first_model(plan, parent)
     if plan.samples:
         return _train_by_grpo(folder, model, str(scratch), replies)
     loss_of, trainer = _LOSSES[plan.method](plan, model, str(scratch))
@@ -55,7 +55,7 @@ def train_with_trl(folder, scratch, parent=None, replies=()):
 
 def _train_by_grpo(folder, model, scratch, replies):
     plan, options = folder.run().plan, folder.run().plan.method_options
-    (low, high), kind = options.ratio_bounds, options.grpo_loss
+    (low, high), kind = options.ratio_bounds("grpo"), options.grpo_loss
     trainer = _trainer(
         "GRPO",
         plan,
@@ -127,7 +127,7 @@ def _grpo_inputs(trainer, model, first, scored):
     }
 
 
-def _first_model(plan, parent):
+def first_model(plan, parent):
     options = {"num_labels": 1, "pad_token_id": 511} if plan.heads else {}
     kind = AutoModelForSequenceClassification if plan.heads else AutoModelForCausalLM
     model = kind.from_pretrained(plan.base_model.id, dtype=torch.float32, **options)

@@ -28,6 +28,7 @@ from millpond_platform.data.source_rows import PartRead, Source, SourceRow
 from millpond_platform.data.tokens import FORMAT, RULES_VERSION, Tokens
 from millpond_platform.packing.forest import Example
 from millpond_platform.results.data_report import BadRow, CommonFault, Place
+from millpond_platform.spec.methods import METHODS
 from millpond_platform.spec.recipe import Recipe
 from millpond_platform.system.storage import Storage
 
@@ -138,8 +139,8 @@ def _tokenise(
         limit = settings.max_sequence_length
         maker = ExampleMaker(tokenizer, limit=limit, completion_only=settings.completion_only)
         outcomes = maker.tokenise(list(map(source.chat, batch)) for batch in batches)
-    elif method == "grpo":
-        maker = PromptMaker(tokenizer, PromptLimits.of(recipe))
+    elif METHODS[method].samples:
+        maker = PromptMaker(tokenizer, PromptLimits.of(recipe), method)
         outcomes = maker.tokenise(list(map(source.prompt, batch)) for batch in batches)
     else:
         maker = ComparisonMaker(tokenizer, Limits.of(settings), is_scored=method == "reward_model")
@@ -202,7 +203,7 @@ def _cache_key(source: Source, tokenizer: ChatTokenizer, recipe: Recipe) -> str:
         [repr(tokenizer.variables), tokenizer.switch_follows_rows, str(tokenizer.today)],
         [settings.max_sequence_length, settings.completion_only],
     ]
-    if method == "grpo":  # whose rows' digests cover their tasks
+    if METHODS[method].samples:  # whose rows' digests cover their tasks
         everything_else.append([method, *PromptLimits.of(recipe)])
     elif method != "sft":
         everything_else.append([method, *Limits.of(settings)])

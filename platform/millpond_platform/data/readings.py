@@ -18,6 +18,7 @@ from millpond_platform.data.prompts.reader import PromptReader
 from millpond_platform.data.readers.files import ReadOptions, read_file
 from millpond_platform.data.shapes import RowReader
 from millpond_platform.data.source_rows import Reader
+from millpond_platform.spec.methods import SAMPLING
 
 _OPTIONS = {"prompt-column": "prompt=", "completion-column": "completion="}
 
@@ -71,7 +72,7 @@ def _reader(options: ReadOptions, numbers: Numbers, *, for_training: bool) -> Re
     columns = options.columns
     if columns.method == "sft":
         return RowReader(columns, for_training=for_training, numbers=numbers)
-    if columns.method == "grpo":
+    if columns.method in SAMPLING:
         return PromptReader(columns, for_training=for_training, numbers=numbers)
     if columns.method == "reward_model" and options.is_scored:
         return ScoredReplyReader(columns, numbers=numbers)

@@ -36,7 +36,7 @@ _Parts = Annotated[dict[_Text, _Score], Field(max_length=MAX_PARTS)]
 
 class Answer(BaseModel):
     takes_batches: bool = False
-    grades: list[tuple[_Score | None, _Parts, _Text | None, bool | None]] = []
+    grades: list[tuple[_Score | None, _Parts, _Text | None, bool | None, _Text | None]] = []
     error: _Text | None = None
     is_spent: bool = False  # it is out of memory or of scratch space, which may last
     exit_code: int | None = None

@@ -1,11 +1,11 @@
 """Training methods. Each says what a token is worth, and leaves the model to an Engine."""
 
 from millpond_platform.methods.distillation import Distillation
-from millpond_platform.methods.ppo import Ppo
 from millpond_platform.methods.dpo import Dpo
 from millpond_platform.methods.engine import Method
 from millpond_platform.methods.grpo import Grpo
 from millpond_platform.methods.kto import Kto
+from millpond_platform.methods.ppo import Ppo
 from millpond_platform.methods.reward_model import RewardModel
 from millpond_platform.methods.sft import Sft
 from millpond_platform.spec.plan import Plan

@@ -53,7 +53,9 @@ class Distillation:
         if self._plan.teacher:
             samples = engine.sample(requests_for(self._plan, prompts, step=0, members=1))
             examples = [*map(Sample.after, samples, prompts)]
-            return [RowScore(float(one.mean()), 1) for one in engine.divergences(examples, examples)]
+            return [
+                RowScore(float(one.mean()), 1) for one in engine.divergences(examples, examples)
+            ]
         answers = [np.array(row.lesson.answer, np.int32) for row in rows if row.lesson]
         log_probs = engine.forward([*map(Example.of_reply, prompts, answers)])
         return [RowScore(-float(one.sum()), len(one)) for one in log_probs]

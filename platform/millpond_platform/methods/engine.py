@@ -14,11 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from millpond_platform.common.tasks import Lesson
-
+from millpond_platform.data.tokens import Tokens
 from millpond_platform.grading.grades import Grade
 from millpond_platform.packing.forest import Example, Floats
 from millpond_platform.packing.samples import Sample, SampleRequest
-from millpond_platform.data.tokens import Tokens
 from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.schedule import AdamParams
 

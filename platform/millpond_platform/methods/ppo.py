@@ -96,7 +96,9 @@ class Ppo:
         gains = np.concatenate([one.advantages for one in replies])
         returns = np.concatenate([one.returns for one in replies])
         metrics["meanReturn"] = float(returns.mean())
-        metrics["explainedVariance"] = float(1 - gains.var() / returns.var()) if returns.var() else 0
+        metrics["explainedVariance"] = (
+            float(1 - gains.var() / returns.var()) if returns.var() else 0
+        )
         if options.kl:
             metrics["kl"] = float(np.concatenate(gaps).mean())
         mean, scale = gains.mean(), gains.std() + options.advantage_epsilon

@@ -31,7 +31,7 @@ from millpond_platform.results.data_report import (
 )
 from millpond_platform.results.result import Failure
 from millpond_platform.runs.adapter_files import Adapter, Setup, TunedBase
-from millpond_platform.spec.methods import MethodName
+from millpond_platform.spec.methods import SAMPLING, MethodName
 from millpond_platform.spec.recipe import Recipe
 from millpond_platform.spec.recipe_input import UNPINNED
 from millpond_platform.system.settings import Settings
@@ -226,8 +226,8 @@ def _summary(dataset: Dataset, method: MethodName) -> Summary:
             LengthBand(up_to=2**power, examples=count)
             for power, count in enumerate(by_power[shortest:].tolist(), shortest)
         ],
-        preferences=None if method in ("sft", "grpo") else _preference_counts(dataset, method),
-        answered_rows=sum(1 for _ in expected_answers(tokens)) if method == "grpo" else None,
+        preferences=None if method in ("sft", *SAMPLING) else _preference_counts(dataset, method),
+        answered_rows=sum(1 for _ in expected_answers(tokens)) if method in SAMPLING else None,
     )
 
 

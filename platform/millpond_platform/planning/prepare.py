@@ -26,6 +26,7 @@ from millpond_platform.planning.answers import check_answers
 from millpond_platform.planning.evaluating import require_few_enough
 from millpond_platform.planning.preference_notes import preference_notes, why_nothing_is_left
 from millpond_platform.planning.reward_models import with_folders_pinned
+from millpond_platform.planning.teacher import pinned_teacher
 from millpond_platform.planning.template_use import kept_variables, note_template
 from millpond_platform.planning.vocabulary import (
     plan_vocabulary,
@@ -124,7 +125,7 @@ def check(
         if recipe.method == "reward_model":  # whose users score with the template's own defaults
             asked = recipe.millpond.template_kwargs
             tokenizer = replace(tokenizer, variables=asked, switch_follows_rows=False)
-        if recipe.method == "grpo":  # whose policy thinks on every prompt, or on none
+        if METHODS[recipe.method].samples:  # whose policy thinks on every prompt, or on none
             tokenizer = replace(tokenizer, switch_follows_rows=False)
         _verify_tokenizer(recipe, tokenizer, tokenizer_files)
         if recipe.millpond.evaluate:
@@ -261,8 +262,9 @@ def make_plan(
         parent=parent_record,
         experts=planned_experts(checked.shape, lora, parent_record) if lora else None,
         vocabulary=vocabulary,
-        graders=recipe.graders if METHODS[recipe.method].samples else (),
         sources=checked.mix.sources,
+        teacher=pinned_teacher(recipe),
+        graders=recipe.graders if METHODS[recipe.method].is_graded else (),
         scores_texts=recipe.method == "reward_model" and checked.train.usage.shared is None,
     )
     _refuse_cut_short(plan)

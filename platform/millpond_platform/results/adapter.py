@@ -13,6 +13,7 @@ ARCHIVE = "adapter.tar"
 WEIGHTS_FILE = "adapter_model.safetensors"
 MODEL_FILE, MODEL_INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHT_ENTRIES = (WEIGHTS_FILE, MODEL_FILE, MODEL_INDEX)  # a published folder has one of them
+VALUE_HEAD_FILE = "value_head.safetensors"
 BUCKET_HEAD_FILE = "bucket_head.safetensors"
 CONFIG_FILE = "adapter_config.json"
 PLAN_FILE = "millpond_plan.json"

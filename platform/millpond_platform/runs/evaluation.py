@@ -65,10 +65,11 @@ def request_for(
     return SampleRequest(np.array(question.prompt, np.int32), room, plan.stop_token_ids)
 
 
-def row_groups(tokens: Tokens) -> Iterator[range]:
-    """Yields the held-out rows that are packed together."""
-    for start in range(0, tokens.rows, ROWS_PACKED_TOGETHER):
-        yield range(start, min(start + ROWS_PACKED_TOGETHER, tokens.rows))
+def row_groups(tokens: Tokens, first: int | None = None) -> Iterator[range]:
+    """Yields the held-out rows that are packed together, of the first so many."""
+    rows = range(tokens.rows)[:first]
+    for start in rows[::ROWS_PACKED_TOGETHER]:
+        yield rows[start : start + ROWS_PACKED_TOGETHER]
 
 
 def is_looping(reply: list[int], question: Question) -> bool:

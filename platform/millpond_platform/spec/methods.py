@@ -9,7 +9,9 @@ from pydantic import Field
 from millpond_platform.common.documents import Contract, Integer, Number
 from millpond_platform.spec.flags import Flag, omitted_at
 
-MethodName = Literal["sft", "dpo", "kto", "reward_model", "grpo", "ppo", "opd", "opsd", "sdft", "sdpo"]
+MethodName = Literal[
+    "sft", "dpo", "kto", "reward_model", "grpo", "ppo", "opd", "opsd", "sdft", "sdpo"
+]
 DpoLoss = Literal["sigmoid", "sigmoid_norm", "ipo", "hinge"]
 GrpoLoss = Literal["grpo", "dapo", "dr_grpo", "cispo", "gspo"]
 
@@ -56,11 +58,38 @@ METHODS: dict[MethodName, MethodInfo] = {
     "kto": MethodInfo("KTO", "row", 1e-5, 1e-6, epochs=1, has_reference=True),
     "reward_model": MethodInfo("Reward model", "row", 1e-4, 1e-5, epochs=1),
     "grpo": MethodInfo("GRPO", "prompt", 2e-5, 2e-6, epochs=1, samples=True, is_graded=True),
-    "ppo": _samples("PPO", 2e-5, 2e-6, is_graded=True, defaults={"groupSize": 1, "iterations": 2, "kl": 0.05}),
+    "ppo": _samples(
+        "PPO", 2e-5, 2e-6, is_graded=True, defaults={"groupSize": 1, "iterations": 2, "kl": 0.05}
+    ),
     "opd": _samples("OPD", 1e-4, 1e-5, defaults={"groupSize": 1}),
-    "opsd": _samples("OPSD", 2e-5, 2e-6, teaches_itself=True, defaults={"groupSize": 1, "maxNewTokens": 1_024, "temperature": 1.1, "divergence": 0, "divergenceCap": 0.05}),
-    "sdft": _samples("SDFT", 2e-4, 2e-5, teaches_itself=True, defaults={"groupSize": 1, "divergence": 0, "teacherRate": 0.01}),
-    "sdpo": _samples("SDPO", 1e-4, 1e-5, is_graded=True, teaches_itself=True, defaults={"divergence": 0.5, "topK": 100, "teacherRate": 0.05}),
+    "opsd": _samples(
+        "OPSD",
+        2e-5,
+        2e-6,
+        teaches_itself=True,
+        defaults={
+            "groupSize": 1,
+            "maxNewTokens": 1_024,
+            "temperature": 1.1,
+            "divergence": 0,
+            "divergenceCap": 0.05,
+        },
+    ),
+    "sdft": _samples(
+        "SDFT",
+        2e-4,
+        2e-5,
+        teaches_itself=True,
+        defaults={"groupSize": 1, "divergence": 0, "teacherRate": 0.01},
+    ),
+    "sdpo": _samples(
+        "SDPO",
+        1e-4,
+        1e-5,
+        is_graded=True,
+        teaches_itself=True,
+        defaults={"divergence": 0.5, "topK": 100, "teacherRate": 0.05},
+    ),
 }
 
 
@@ -114,17 +143,31 @@ class MethodOptions(Contract):
     group_size: Annotated[
         Integer,
         Field(ge=1, le=128),
-        _sampling("Group size", "The replies to sample for each prompt.", default_text="8 for GRPO and SDPO, else 1", form="main"),
+        _sampling(
+            "Group size",
+            "The replies to sample for each prompt.",
+            default_text="8 for GRPO and SDPO, else 1",
+            form="main",
+        ),
     ] = omitted_at(8)
     max_new_tokens: Annotated[
         Integer,
         Field(ge=1, le=32_768),
-        _sampling("Max new tokens", "The most tokens in a sampled reply.", default_text="512, or 1,024 for OPSD", form="main"),
+        _sampling(
+            "Max new tokens",
+            "The most tokens in a sampled reply.",
+            default_text="512, or 1,024 for OPSD",
+            form="main",
+        ),
     ] = omitted_at(512)
     temperature: Annotated[
         Number,
         Field(ge=0.01, le=2),
-        _sampling("Temperature", "The sampling temperature. At 0, no reply would differ.", default_text="1, or 1.1 for OPSD"),
+        _sampling(
+            "Temperature",
+            "The sampling temperature. At 0, no reply would differ.",
+            default_text="1, or 1.1 for OPSD",
+        ),
     ] = omitted_at(1.0)
     top_p: Annotated[
         Number,
@@ -132,7 +175,12 @@ class MethodOptions(Contract):
         _sampling("Top p", "Samples from the likeliest tokens, up to this much probability."),
     ] = omitted_at(1.0)
     kl: Annotated[
-        _Weight, _policy("KL weight", "GRPO and PPO: a penalty for moving away from the model at step 0.", default_text="0, or 0.05 for PPO")
+        _Weight,
+        _policy(
+            "KL weight",
+            "GRPO and PPO: a penalty for moving away from the model at step 0.",
+            default_text="0, or 0.05 for PPO",
+        ),
     ] = omitted_at(0.0)
     grpo_loss: Annotated[
         GrpoLoss, _grpo("GRPO loss", "GRPO: how the tokens' losses are clipped and averaged.")
@@ -140,7 +188,11 @@ class MethodOptions(Contract):
     iterations: Annotated[
         Integer,
         Field(ge=1, le=100),
-        _policy("Iterations", "GRPO and PPO: how often each step's replies are trained.", default_text="1, or 2 for PPO"),
+        _policy(
+            "Iterations",
+            "GRPO and PPO: how often each step's replies are trained.",
+            default_text="1, or 2 for PPO",
+        ),
     ] = omitted_at(1)
     clip_range: Annotated[
         _Clip | None,
@@ -152,18 +204,76 @@ class MethodOptions(Contract):
     ] = omitted_at(None)
     advantage_epsilon: Annotated[Number, Field(gt=0, le=0.01)] = omitted_at(1e-8)
 
-    gamma: Annotated[_Share, _ppo("Discount", "PPO: how much a later reward counts, for each token.")] = omitted_at(1.0)
-    gae_lambda: Annotated[_Share, _ppo("GAE lambda", "PPO: lower trusts the value head more. Use 1 for long replies.")] = omitted_at(0.95)
-    value_clip: Annotated[Number, Field(gt=0, le=10), _ppo("Value clip", "PPO: how far a step may move a value.")] = omitted_at(0.2)
-    value_weight: Annotated[Number, Field(ge=0, le=10), _ppo("Value weight", "PPO: the weight of the value head's loss.")] = omitted_at(0.5)
-    value_lr: Annotated[Number, Field(gt=0, le=1), _ppo("Value learning rate", "PPO: the value head's peak learning rate.", default_text="1e-4")] = omitted_at(1e-4)
-    minibatch_size: Annotated[Annotated[Integer, Field(ge=1, le=100_000)] | None, _ppo("Minibatch size", "PPO: the replies in one update.", default_text="all of the step's")] = omitted_at(None)
+    gamma: Annotated[
+        _Share, _ppo("Discount", "PPO: how much a later reward counts, for each token.")
+    ] = omitted_at(1.0)
+    gae_lambda: Annotated[
+        _Share, _ppo("GAE lambda", "PPO: lower trusts the value head more. Use 1 for long replies.")
+    ] = omitted_at(0.95)
+    value_clip: Annotated[
+        Number, Field(gt=0, le=10), _ppo("Value clip", "PPO: how far a step may move a value.")
+    ] = omitted_at(0.2)
+    value_weight: Annotated[
+        Number,
+        Field(ge=0, le=10),
+        _ppo("Value weight", "PPO: the weight of the value head's loss."),
+    ] = omitted_at(0.5)
+    value_lr: Annotated[
+        Number,
+        Field(gt=0, le=1),
+        _ppo(
+            "Value learning rate", "PPO: the value head's peak learning rate.", default_text="1e-4"
+        ),
+    ] = omitted_at(1e-4)
+    minibatch_size: Annotated[
+        Annotated[Integer, Field(ge=1, le=100_000)] | None,
+        _ppo("Minibatch size", "PPO: the replies in one update.", default_text="all of the step's"),
+    ] = omitted_at(None)
 
-    divergence: Annotated[_Share, _distilling("Divergence", "Distillation: 0 is the forward KL, 1 the reverse, and between them a mixture.", default_text="1 for OPD, 0.5 for SDPO, else 0")] = omitted_at(1.0)
-    top_k: Annotated[Integer, Field(ge=0, le=10_000), _distilling("Top k", "Distillation: compares only the likeliest tokens, and all others as one.", default_text="0, which is every token, or 100 for SDPO")] = omitted_at(0)
-    divergence_cap: Annotated[_Weight, _distilling("Divergence cap", "Distillation: the most that one token of the vocabulary adds.", default_text="0, which is no cap, or 0.05 for OPSD")] = omitted_at(0.0)
-    teacher_rate: Annotated[_Share, Flag("Teacher rate", "Self-distillation: how far the teacher moves to the student in each step.", group="method", methods=("opsd", "sdft", "sdpo"), default_text="0 for OPSD, 0.01 for SDFT, 0.05 for SDPO")] = omitted_at(0.0)
-    success_reward: Annotated[Number, Flag("Success reward", "SDPO: the least reward of a reply that the teacher may be shown.", group="method", methods=("sdpo",))] = omitted_at(0.5)
+    divergence: Annotated[
+        _Share,
+        _distilling(
+            "Divergence",
+            "Distillation: 0 is the forward KL, 1 the reverse, and between them a mixture.",
+            default_text="1 for OPD, 0.5 for SDPO, else 0",
+        ),
+    ] = omitted_at(1.0)
+    top_k: Annotated[
+        Integer,
+        Field(ge=0, le=10_000),
+        _distilling(
+            "Top k",
+            "Distillation: compares only the likeliest tokens, and all others as one.",
+            default_text="0, which is every token, or 100 for SDPO",
+        ),
+    ] = omitted_at(0)
+    divergence_cap: Annotated[
+        _Weight,
+        _distilling(
+            "Divergence cap",
+            "Distillation: the most that one token of the vocabulary adds.",
+            default_text="0, which is no cap, or 0.05 for OPSD",
+        ),
+    ] = omitted_at(0.0)
+    teacher_rate: Annotated[
+        _Share,
+        Flag(
+            "Teacher rate",
+            "Self-distillation: how far the teacher moves to the student in each step.",
+            group="method",
+            methods=("opsd", "sdft", "sdpo"),
+            default_text="0 for OPSD, 0.01 for SDFT, 0.05 for SDPO",
+        ),
+    ] = omitted_at(0.0)
+    success_reward: Annotated[
+        Number,
+        Flag(
+            "Success reward",
+            "SDPO: the least reward of a reply that the teacher may be shown.",
+            group="method",
+            methods=("sdpo",),
+        ),
+    ] = omitted_at(0.5)
 
     def ratio_bounds(self, method: MethodName) -> tuple[float, float]:
         down, up = _CLIPS.get(self.grpo_loss, (0.2, 0.2)) if method == "grpo" else (0.2, 0.2)

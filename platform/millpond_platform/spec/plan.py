@@ -8,7 +8,6 @@ from millpond_platform.common.documents import UNLESS_USED, Document
 from millpond_platform.common.hashes import canonical_hash
 from millpond_platform.common.sources import SourceCounts
 from millpond_platform.packing.divergence import Divergence
-from millpond_platform.spec.teacher import Teacher
 from millpond_platform.spec.flags import omitted_at
 from millpond_platform.spec.graders import Grader, GraderSummary
 from millpond_platform.spec.job import JOB_ID
@@ -17,6 +16,7 @@ from millpond_platform.spec.recipe import BaseModelPin, Dataset, Lora, Optimizer
 from millpond_platform.spec.run_options import AdapterMode, OptimizerOptions
 from millpond_platform.spec.schedule import Schedule
 from millpond_platform.spec.targets import BUCKET_HEAD, SCORE_HEAD, Quantised, Ranks
+from millpond_platform.spec.teacher import Teacher
 from millpond_platform.spec.vocabulary import AddedToken, Vocabulary
 
 _SHA256_DIGITS = 64

@@ -21,7 +21,9 @@ def require_consistent(recipe: Recipe, *, is_check: bool = False) -> None:
         message = "millpond.scorer is set by the service, for a reward_model_train job. Remove it."
         raise RecipeError(message).at("recipe.millpond.scorer")
     if own.qualify_groups and not METHODS[recipe.method].is_graded:
-        message = say("Only a method that learns from rewards can be qualified. Give {--method} grpo.")
+        message = say(
+            "Only a method that learns from rewards can be qualified. Give {--method} grpo."
+        )
         raise RecipeError(message).at("recipe.method")
     of_training = own.qualify_groups, recipe.is_full, own.adapter_mode, own.needs_validations
     if own.evaluate and any(of_training):

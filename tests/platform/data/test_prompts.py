@@ -187,7 +187,7 @@ def test_tables_with_a_title_give_the_same_tasks(tmp_path):
 
 
 def tokenised(tokenizer, row, limits=PromptLimits(4096, 8, None)):  # noqa: B008
-    [outcome] = PromptMaker(tokenizer, limits).tokenise([[read(row)]])
+    [outcome] = PromptMaker(tokenizer, limits, "grpo").tokenise([[read(row)]])
     if isinstance(outcome, BadRowError):
         raise outcome
     [example] = outcome.examples

@@ -30,7 +30,12 @@ def read(changes=None, **flags):
 def test_its_defaults_win_over_millponds():
     recipe, notes = read()
     own, optimizer, rows = recipe.millpond, recipe.optimizer, recipe.dataset
-    assert (own.grpo_loss, own.iterations, own.ratio_bounds, own.kl) == ("grpo", 2, (0.8, 1.2), 0)
+    assert (own.grpo_loss, own.iterations, own.ratio_bounds("grpo"), own.kl) == (
+        "grpo",
+        2,
+        (0.8, 1.2),
+        0,
+    )
     assert (own.group_size, own.max_new_tokens, own.temperature, own.top_p) == (2, 8, 0.8, 0.95)
     assert (own.lr_schedule, own.warmup_ratio, optimizer.learning_rate) == ("constant", 0, 1e-4)
     assert (optimizer.rows_per_step, optimizer.max_steps, optimizer.seed) == (1, 25, 5)

@@ -121,7 +121,7 @@ def attempt(monkeypatch, clock):
     ):
         monkeypatch.setattr(module, "time", time)
     for name, stand_in in {
-        "DeepSpeedEngine": lambda folder, plan, execution, parent, kept: Engine(clock, execution),
+        "DeepSpeedEngine": lambda folder, plan, execution, *_: Engine(clock, execution),
         "find_pinned": lambda pin: (SimpleNamespace(folder=None, id=pin.id), None),
         "load_tokenizer": lambda files: SimpleNamespace(decode=str),
     }.items():

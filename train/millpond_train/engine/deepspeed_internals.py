@@ -39,6 +39,10 @@ def held_values(parameter: nn.Parameter) -> torch.Tensor:
     return values
 
 
+def is_sharded(parameter: nn.Parameter) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
 def whole_shape(parameter: nn.Parameter) -> torch.Size:
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
@@ -49,7 +53,7 @@ def own_part(parameter: Any, moment: str | None = None) -> tuple[int, torch.Tens
     They are the master weights, or one of Adam's moments. DeepSpeed's public calls would make a
     whole copy, on the device.
     """
-    if hasattr(parameter, "ds_id"):
+    if is_sharded(parameter):
         optimizer = parameter._z3_optimizer
         values = optimizer._get_fp32_opt_state_partition(parameter, False, moment)[0].detach()
         start = optimizer._get_param_partition_rank(parameter) * len(values)

@@ -14,7 +14,7 @@ import deepspeed
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from millpond_platform.methods.engine import WeighRow
 from millpond_platform.models import layout
@@ -33,19 +33,23 @@ from millpond_platform.spec.schedule import AdamParams
 from millpond_train.engine import deepspeed_internals, sharded_state, zero
 from millpond_train.engine.faults import is_out_of_memory
 from millpond_train.engine.optimizer import Optimizer
-from millpond_train.engine.reference_weights import ReferenceWeights
+from millpond_train.engine.reference_weights import MovingAverage, ReferenceWeights
 from millpond_train.engine.row_groups import RowGroup
 from millpond_train.engine.sampling import IsOver, sample_on_all_workers
+from millpond_train.engine.teacher import LoadTeacher, Teacher
 from millpond_train.engine.trial_passes import try_passes
 from millpond_train.model.folding import weight_changes
 from millpond_train.model.kept_base import KeptBase
 from millpond_train.step.batch import Batch
+from millpond_train.step.divergence import Teaching
 from millpond_train.step.model import StepModel
 from millpond_train.step.passes import WeighPass, add_gradients, add_weighed_gradients, outputs_of
 from millpond_train.step.probe import drop_wrong_paths
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _PREFIXES: dict[str | None, str] = {None: WEIGHT, **{moment: f"{moment}/" for moment in _MOMENTS}}
+_AVERAGE = "teacher/"
+_PartOf = Callable[[nn.Parameter], sharded_state.Part]
 _NO_CHANGE = AdamParams(0.0, 0.9, 0.999, epsilon=1e-8, weight_decay=0.0, max_grad_norm=0.0)
 
 
@@ -59,6 +63,7 @@ class DeepSpeedEngine:
         execution: Execution,
         parent: Weights,
         kept: KeptBase | None = None,
+        load_teacher: LoadTeacher | None = None,
     ) -> None:
         self._seed, self.rank = plan.optimizer.seed, dist.get_rank()
         self._before_each_pass: Callable[[], None] = lambda: None
@@ -94,6 +99,18 @@ class DeepSpeedEngine:
         self._start_from(plan, with_published_names(parent, self._decoder))
         if plan.method_options.kl:
             self._reference = ReferenceWeights(self._optimizer)
+        rate = plan.method_options.teacher_rate
+        self._average = MovingAverage(self._optimizer, rate) if rate else None
+        if load_teacher or plan.teaches_itself:
+            self._teacher = self._teacher_for(plan, load_teacher)
+            self._teacher.require_a_plain_head(self.execution)
+
+    def _teacher_for(self, plan: Plan, load: LoadTeacher | None) -> Teacher:
+        if load:
+            dtype, agreed = self.model.base.dtype, _first_error_of_any_worker
+            return Teacher.of_its_own(load, plan, self.execution, dtype, self.device, agreed)
+        weights = self._average or ReferenceWeights(self._optimizer)
+        return Teacher(plan, self.model, self._optimizer.forward, self.device, weights.swapped_in)
 
     def _start_from(self, plan: Plan, parent: Weights) -> None:
         """Puts into the trained weights what they take from the parent."""
@@ -145,8 +162,22 @@ class DeepSpeedEngine:
             outputs |= whole.by_row(found)
         return [outputs[index] for index in range(len(rows))]
 
+    def divergences(self, examples: Sequence[Example], shown: Sequence[Example]) -> list[Floats]:
+        teaching = self._teacher.teaching(shown, self.execution, self._check_pass)
+        return self._outputs(examples, pack_for(self.execution, examples)[self.rank], teaching)
+
+    def distill(
+        self, examples: Sequence[Example], shown: Sequence[Example], weights: Sequence[Floats]
+    ) -> list[Floats]:
+        teaching = self._teacher.teaching(shown, self.execution, self.heartbeat)
+        batches, flat = pack_for(self.execution, examples)[self.rank], -np.concatenate(weights)
+        return self._add_gradients(examples, batches, lambda numbers, _: flat[numbers], teaching)
+
     def optim_step(self, adam: AdamParams) -> float:
-        return self._optimizer.step(adam)
+        norm = self._optimizer.step(adam)
+        if self._average:
+            self._average.follow()
+        return norm
 
     def sample(
         self, requests: Sequence[SampleRequest], is_over: IsOver | None = None
@@ -177,49 +208,55 @@ class DeepSpeedEngine:
 
     def weights(self) -> Weights:
         """Returns the trained fp32 master weights, all at once. That suits only an adapter's."""
-        return in_memory(self._streamed(None))
+        return in_memory(self._streamed(self._own_parts(None)))
 
     def state(self) -> list[Streamed]:
-        """Returns what a checkpoint holds: those weights, and then Adam's moments.
+        """Returns what a checkpoint holds: those weights, Adam's moments, and any moving average.
 
         Each piece is gathered as it is read, so every worker must read them all, in their order.
         """
+        parts = {prefix: self._own_parts(moment) for moment, prefix in _PREFIXES.items()}
+        if self._average:
+            parts[_AVERAGE] = self._average.own_part
         return [
             one._replace(name=prefix + one.name)
-            for moment, prefix in _PREFIXES.items()
-            for one in self._streamed(moment)
+            for prefix, part_of in parts.items()
+            for one in self._streamed(part_of)
         ]
 
     def set_weights(self, weights: Weights) -> None:
         """Replaces these of the trained weights, and starts the optimizer anew."""
-        self._write(streamed(weights), None)
+        self._write(streamed(weights), self._own_parts(None))
         self._step_in_place()
         self._optimizer.start_anew()
 
     def restore(self, tensors_under: Callable[[str], Iterable[Streamed]], updates: int) -> None:
         """Loads a state that was saved after so many updates, under any Execution."""
-        for moment, prefix in _PREFIXES.items():
-            if missing := self._trained.keys() - self._write(tensors_under(prefix), moment):
+        parts = {prefix: self._own_parts(moment) for moment, prefix in _PREFIXES.items()}
+        if self._average:
+            parts[_AVERAGE] = self._average.held_part
+        for prefix, part_of in parts.items():
+            if missing := self._trained.keys() - self._write(tensors_under(prefix), part_of):
                 raise KeyError(prefix + min(missing))
-            if moment is None:
+            if prefix == WEIGHT:
                 self._step_in_place()
         self._optimizer.set_updates(updates)
 
-    def _streamed(self, moment: str | None) -> Iterator[Streamed]:
+    def _own_parts(self, moment: str | None) -> _PartOf:
+        return partial(self._optimizer.own_part, moment=moment)
+
+    def _streamed(self, part_of: _PartOf) -> Iterator[Streamed]:
         for name, parameter in self._trained.items():
             shape = tuple(deepspeed_internals.whole_shape(parameter))
-            part = self._optimizer.own_part(parameter, moment)
-            yield Streamed(name, shape, sharded_state.pieces(part, self.device))
+            yield Streamed(name, shape, sharded_state.pieces(part_of(parameter), self.device))
 
-    def _write(self, tensors: Iterable[Streamed], moment: str | None) -> set[str]:
+    def _write(self, tensors: Iterable[Streamed], part_of: _PartOf) -> set[str]:
         """Takes this worker's part of each tensor that is trained, and returns their names."""
         names = set()
         for one in tensors:
             [name] = with_published_names({one.name: one}, self._decoder)
             if name in self._trained:
-                sharded_state.write(
-                    self._optimizer.own_part(self._trained[name], moment), one.pieces
-                )
+                sharded_state.write(part_of(self._trained[name]), one.pieces)
                 names.add(name)
         return names
 
@@ -267,11 +304,19 @@ class DeepSpeedEngine:
     def _passes_of(self, whole: RowGroup) -> list[MicroBatch]:
         return pack_rows_for(self.execution, [*whole.rows.values()])[self.rank]
 
-    def _outputs(self, examples: Sequence[Example], batches: list[MicroBatch]) -> list[Floats]:
+    def _check_pass(self) -> None:
+        self._before_each_pass()
+        self.heartbeat()
+
+    def _outputs(
+        self,
+        examples: Sequence[Example],
+        batches: list[MicroBatch],
+        teaching: Teaching | None = None,
+    ) -> list[Floats]:
         def checked(batch: Batch) -> Tensor:
-            self._before_each_pass()
-            self.heartbeat()
-            return self._optimizer.forward(batch)
+            self._check_pass()
+            return self._optimizer.forward(batch, teaching)
 
         counts = [example.trained_count for example in examples]
         self.model.eval()
@@ -280,7 +325,11 @@ class DeepSpeedEngine:
         return _of_all_workers(outputs, counts)
 
     def _add_gradients(
-        self, examples: Sequence[Example], batches: list[MicroBatch], weigh: WeighPass
+        self,
+        examples: Sequence[Example],
+        batches: list[MicroBatch],
+        weigh: WeighPass,
+        teaching: Teaching | None = None,
     ) -> list[Floats]:
         def scaled_up(numbers: Indices, outputs: Tensor) -> Floats:
             self.heartbeat()
@@ -290,9 +339,10 @@ class DeepSpeedEngine:
         if not self.model.training:
             self.model.train()
         counts, optimizer = [example.trained_count for example in examples], self._optimizer
+        forward = partial(optimizer.forward, teaching=teaching)
         with self.model.fast_products():
             outputs = add_weighed_gradients(
-                optimizer.forward, batches, sum(counts), scaled_up, self.device, optimizer.backward
+                forward, batches, sum(counts), scaled_up, self.device, optimizer.backward
             )
         return _of_all_workers(outputs, counts)
 

@@ -46,13 +46,13 @@ class Teacher:
         load: LoadTeacher,
         plan: Plan,
         execution: Execution,
-        student: StepModel,
+        dtype: torch.dtype,
         device: torch.device,
         agreed: Callable[[str | None], str | None],
     ) -> "Teacher":
         """Loads another model, of which each worker holds the whole."""
         paths, temperature = teachers_execution(plan, execution), plan.method_options.temperature
-        loaded = load(device, student.base.dtype).requires_grad_(False)
+        loaded = load(device, dtype).requires_grad_(False)
         model = StepModel(loaded, paths.fast_paths, temperature=temperature).eval()
         model.base.enable_input_require_grads()  # for the probe, which also goes backward
         drop_wrong_paths(model, model, device, agreed)
@@ -112,7 +112,7 @@ class Teacher:
         """Returns the head's weight and bias, as a copy if they will not stay as they are."""
         head = self.model.base.get_output_embeddings()
         own = [*head.parameters()]
-        is_whole = all(one.shape == deepspeed_internals.whole_shape(one) for one in own)
+        is_whole = not any(map(deepspeed_internals.is_sharded, own))
         is_plain = isinstance(head, ChunkedHead) and len(own) == 1 + (head.bias is not None)
         if is_whole and is_plain:
             kept = torch.clone if head.weight.requires_grad else torch.detach

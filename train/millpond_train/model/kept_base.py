@@ -35,7 +35,7 @@ class KeptBase:
         """Returns the paths to drop. The probe is seeded, so one that has passed would again."""
         adapter = (plan.own_lora, plan.own_ranks, plan.rslora, plan.optimizer.seed, plan.parent)
         paths = (execution.fast_paths, execution.activation_checkpointing)
-        probed = (*adapter, plan.heads, plan.vocabulary, *paths)
+        probed = (*adapter, plan.heads, plan.value_gain, plan.vocabulary, *paths)
         if probed in self._passed:
             return {}
         if not (dropped := probe()):

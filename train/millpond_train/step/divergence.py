@@ -99,7 +99,9 @@ class _OfLogits(torch.autograd.Function):
         for own, taught, of_piece in zip(*pieces, strict=True):
             # Or an enclosing checkpoint would take this inner graph's tensors for its own.
             with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
-                found = teaching.between(leaf := own.detach().requires_grad_(is_needed), rule, taught)
+                found = teaching.between(
+                    leaf := own.detach().requires_grad_(is_needed), rule, taught
+                )
                 if is_needed:
                     [gradient] = torch.autograd.grad(found.sum(), leaf)
             if is_needed:

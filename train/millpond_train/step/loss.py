@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from millpond_platform.packing.fast_paths import LOGIT_CHUNK_ROWS
 from millpond_train.step.batch import Targets
+from millpond_train.step.divergence import Teaching, chunked_divergences
 from millpond_train.step.softmax import LogitRule, Softmax, eager_softmax
 
 
@@ -39,7 +40,14 @@ class ChunkedHead(nn.Linear):
         targets: Targets | None = None,
         rule: LogitRule | None = None,
         softmax: Softmax = eager_softmax,
+        teaching: Teaching | None = None,
     ) -> Any:
+        if teaching and rule:
+            is_trained = any(one.requires_grad for one in self.parameters())
+            hidden = input.to(self.weight.dtype)
+            return chunked_divergences(
+                hidden, self.forward, rule, teaching, is_head_trained=is_trained
+            )
         own = input.to(self.weight.dtype) @ self.own_rows.T if hasattr(self, "own_rows") else None
         if targets is None or rule is None:
             logits = super().forward(input)

@@ -18,12 +18,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from millpond_platform.models.fused_blocks import uses_gelu
 from millpond_platform.models.layout import other_media
 from millpond_platform.packing.fast_paths import FastPath, usable
-from millpond_platform.spec.targets import HEADS, TOKEN_ROWS
+from millpond_platform.spec.targets import HEADS, TOKEN_ROWS, VALUE_HEAD
 from millpond_train.step import kernels
 from millpond_train.step.attention import FOREST_ATTENTION
-from millpond_train.step.batch import Batch, Continuation, Forest
+from millpond_train.step.batch import Batch, Continuation, Forest, Targets, send
 from millpond_train.step.block import BlockPass, fused_block
 from millpond_train.step.cpu_products import fast_products
+from millpond_train.step.divergence import Teaching
 from millpond_train.step.gpu_attention import ForestKernel
 from millpond_train.step.hybrid_kernels import set_hybrid_kernels
 from millpond_train.step.lora import set_fused
@@ -44,11 +45,21 @@ class RewardHead(nn.Linear):
         return nn.functional.linear(input.float(), self.weight.float())
 
 
+class ValueHead(RewardHead):
+    """PPO's head. Its weight counts `gain` times, so Adam moves it as at a rate of its own."""
+
+    gain = 1.0
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight.float()
+        return nn.functional.linear(input.float(), weight + (self.gain - 1) * weight.detach())
+
+
 class StepModel(nn.Module):
     """Takes a micro-batch and gives an output for each trained token, by the chosen fast paths.
 
     That is its log-probability at the temperature, or with `heads`, a row of their scores for the
-    token before it.
+    token before it. With a `value_gain`, it is a row of the log-probability and PPO's value.
     """
 
     def __init__(
@@ -57,11 +68,12 @@ class StepModel(nn.Module):
         fast_paths: Collection[FastPath],
         heads: Sequence[str] = (),
         temperature: float = 1,
+        value_gain: float = 0,
     ) -> None:
         super().__init__()
         self.adapted, self._head_names = adapted, heads
         self._plain_attention = self.base.config.get_text_config()._attn_implementation
-        self._logit_rule = LogitRule.of(self.base.config, temperature)
+        self.logit_rule = LogitRule.of(self.base.config, temperature)
         self._temperature = temperature
         self._is_gelu = uses_gelu(self.base.config.get_text_config())
         head = self.base.get_output_embeddings()
@@ -71,6 +83,11 @@ class StepModel(nn.Module):
         self.heads = nn.ModuleList(
             RewardHead(head.in_features, HEADS[name], bias=False, **like) for name in heads
         )
+        self._has_values = bool(value_gain)
+        if value_gain:
+            values = ValueHead(head.in_features, 1, bias=False, **like)
+            values.gain, self._head_names = value_gain, [VALUE_HEAD]
+            self.heads.append(values)
         layers = self.base.get_decoder().modules()
         self.blocks = [one for one in layers if isinstance(one, GradientCheckpointingLayer)]
         self._checkpoints_activations = False
@@ -139,21 +156,48 @@ class StepModel(nn.Module):
         }
         return own | dict(zip(self._head_names, self.heads.parameters(), strict=True))
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(
+        self, batch: Batch, teaching: Teaching | None = None, *, wants_states: bool = False
+    ) -> Tensor:
+        """With `teaching`, an output is a divergence. `wants_states` gives what the head reads."""
         targets, paths = batch.targets, self.fast_paths
+        if teaching:
+            numbers = send(targets.numbers, batch.tokens.device)
+            teaching = replace(teaching, states=teaching.states[numbers])
         wanted = targets.places if FastPath.CHUNKED_LOSS in paths else None
         inputs = self._inputs(batch.tokens, batch.forest, wanted)
-        if FastPath.CHUNKED_LOSS not in paths and not self.heads:
-            return plain_log_probs(self.base(**inputs).logits, targets, self._temperature)
-        hidden = _without_head(self.base)(**inputs).last_hidden_state.flatten(0, 1)
+        has_logits = not wants_states and (self._has_values or not self.heads)
+        if has_logits and FastPath.CHUNKED_LOSS not in paths:
+            return self._from_all_logits(inputs, targets, teaching)
+        hidden: Tensor = _without_head(self.base)(**inputs).last_hidden_state.flatten(0, 1)
         if not {FastPath.FUSED_BLOCK, FastPath.CHUNKED_LOSS} <= paths:
             hidden = hidden.index_select(0, targets.places)
-        if self.heads:
-            return torch.cat([head(hidden) for head in self.heads], 1)[targets.rows]
+        if wants_states:
+            return hidden[targets.rows]
+        scores = [head(hidden)[targets.rows] for head in self.heads]
+        if not has_logits:
+            return torch.cat(scores, 1)
         softmax = compiled_softmax if FastPath.COMPILED_LOSS in paths else eager_softmax
-        head = self.base.get_output_embeddings()
-        log_probs: Tensor = head(hidden, targets, self._logit_rule, softmax)
-        return log_probs
+        head, read = self.base.get_output_embeddings(), hidden[targets.rows] if teaching else hidden
+        outputs: Tensor = head(read, targets, self.logit_rule, softmax, teaching)
+        return torch.column_stack([outputs, *scores]) if scores else outputs
+
+    def _from_all_logits(
+        self, inputs: dict[str, Any], targets: Targets, teaching: Teaching | None
+    ) -> Tensor:
+        read: list[Tensor] = []
+        head, places = self.base.get_output_embeddings(), targets.places[targets.rows]
+        with head.register_forward_pre_hook(lambda _, given: read.append(given[0])):
+            logits = self.base(**inputs).logits
+        if teaching:
+            rule, teachers = (
+                LogitRule(1 / self._temperature, None),
+                teaching.logits(teaching.states),
+            )
+            return teaching.between(logits.flatten(0, 1)[places], rule, teachers)
+        log_probs = plain_log_probs(logits, targets, self._temperature)
+        values = [head(read[0].flatten(0, 1)[places]) for head in self.heads]
+        return torch.column_stack([log_probs, *values]) if values else log_probs
 
     def logits(
         self, tokens: Tensor, forest: Forest | Continuation, places: Tensor | None = None

@@ -41,6 +41,11 @@ class LogitRule:
         # Dividing a capped logit is the same as dividing both the logit and the cap.
         return cls(multiplier / divisor / temperature, softcap and softcap / temperature)
 
+    def of_logits(self, logits: Tensor) -> Tensor:
+        """Does as `apply`, in a way that autograd can follow."""
+        scaled = logits if self.scale == 1 else logits * self.scale
+        return scaled if self.softcap is None else (scaled / self.softcap).tanh() * self.softcap
+
     def apply(self, logits: Tensor) -> Tensor | None:
         """Changes the logits in place, and returns the slope of the soft cap where there is one."""
         if self.scale != 1:

@@ -55,7 +55,7 @@ class Evaluator:
     def is_base_measured(self, *, with_replies: bool = True) -> bool:
         wants_replies = with_replies and self._run.settings.samples
         has_loss = 0 in self._history.evaluations or not self._has_rows
-        has_loss |= self._run.plan.samples and 0 in self._history.samples  # none had a reward
+        has_loss |= self._run.plan.is_graded and 0 in self._history.samples  # none had a reward
         return has_loss and (0 in self._history.samples or not wants_replies)
 
     def catch_up_on_base(self, step: int, *, before_steps: bool, with_replies: bool = True) -> None:
@@ -105,7 +105,7 @@ class Evaluator:
                 accuracy=accuracy,
                 rewards=tuple(score.rewards for score in scores if score.rewards),
                 credits=tuple(score.credit for score in scores if score.credit is not None),
-                reward=0 - loss if self._run.plan.samples else None,
+                reward=0 - loss if self._run.plan.is_graded else None,
             )
         )
         return True
@@ -129,7 +129,7 @@ class Evaluator:
             self._recorder.note(note)
 
     def _generated(self, step: int, check: Callable[[], None]) -> tuple[Reply, ...]:
-        """Returns a step's replies, which for a method that samples its validation has made."""
+        """Returns a step's replies, which for a graded method its validation has made."""
 
         def check_all() -> None:
             self._stop_policy.require_uninterrupted()  # replies may take many minutes
@@ -144,11 +144,12 @@ class Evaluator:
         return self._kept_replies[step]
 
     def _scores(self, step: int, check: Callable[[], None]) -> list[RowScore]:
-        if self._run.plan.samples:
+        if self._run.plan.is_graded:
             rewards = (reply.reward for reply in self._generated(step, check))
             return [RowScore(-reward, 1) for reward in rewards if reward is not None]
-        with self._engine.checking(check):
-            groups = map(self._rows.validation, evaluation.row_groups(self._held_out))
+        scored = evaluation.rows_scored(self._run.plan, self._run.settings)
+        with self._engine.checking(check), self._engine.checking_tokens(check):
+            groups = map(self._rows.validation, evaluation.row_groups(self._held_out, scored))
             return [one for rows in groups for one in self._method.evaluate(self._engine, rows)]
 
     def _measure_base(self, *, before_steps: bool, with_replies: bool = True) -> None:

@@ -31,6 +31,7 @@ from millpond_platform.runs.tensor_files import Weights
 from millpond_train.engine import memory_trial
 from millpond_train.engine.engine import DeepSpeedEngine
 from millpond_train.model.kept_base import KeptBase
+from millpond_train.model.teacher import load_teacher
 from millpond_train.worker.evaluation import Evaluator
 from millpond_train.worker.grading import Grading, reward_model_builders
 from millpond_train.worker.publishing import Publisher
@@ -114,7 +115,8 @@ class Attempt:
             builds = None
         if builds:
             builds.load()
-        engine = DeepSpeedEngine(model, self._plan, run.execution, self._parent, kept)
+        teacher = partial(load_teacher, run.plan.teacher) if run.plan.teacher else None
+        engine = DeepSpeedEngine(model, self._plan, run.execution, self._parent, kept, teacher)
         if builds:
             builds.save()
         return engine
@@ -241,7 +243,7 @@ class Attempt:
                 metrics=metrics.own,
             )
         )
-        if self._plan.samples:
+        if self._plan.is_graded:
             self._grader.require_progress(step)
         return agreed
 
@@ -297,12 +299,12 @@ class Attempt:
         """Makes the last measurements that there is time for, and publishes."""
         evaluator = self._evaluator
         was_evaluated = evaluator.evaluate(step, before_steps=False)
-        with_replies = self._plan.samples or not was_cut  # a held-out reward needs them anyway
+        with_replies = self._plan.is_graded or not was_cut  # a held-out reward needs them anyway
         if was_evaluated:
             evaluator.catch_up_on_base(step, before_steps=False, with_replies=with_replies)
         if not (was_evaluated and evaluator.is_base_measured(with_replies=False)):
             what = "of the base model" if was_evaluated else f"at step {step:,}"
-            measure = "reward" if self._plan.samples else "loss"
+            measure = "reward" if self._plan.is_graded else "loss"
             self._recorder.note(f"There was no time to measure the held-out {measure} {what}.")
         better = self._better_than(step)
         if was_evaluated and with_replies:

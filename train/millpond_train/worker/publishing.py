@@ -16,6 +16,7 @@ from millpond_platform.results.adapter import (
     BUCKET_HEAD_FILE,
     GENERATION_CONFIG,
     PLAN_FILE,
+    VALUE_HEAD_FILE,
     WEIGHTS_FILE,
 )
 from millpond_platform.results.result import Findings
@@ -27,7 +28,7 @@ from millpond_platform.runs.padding import set_pad_token
 from millpond_platform.runs.tensor_files import Streamed, Weights
 from millpond_platform.runs.tokenizer_files import copy_tokenizer
 from millpond_platform.spec.plan import Plan
-from millpond_platform.spec.targets import BUCKET_HEAD, HEADS, SCORE_HEAD
+from millpond_platform.spec.targets import BUCKET_HEAD, HEADS, SCORE_HEAD, VALUE_HEAD
 from millpond_train.engine.engine import DeepSpeedEngine
 from millpond_train.model.loaded_model import DTYPES, LoadedModel, published_config
 from millpond_train.model.saving import save_as_published
@@ -72,7 +73,7 @@ class Publisher:
             weight = model.get_parameter(one.name)
             pieces = [torch.tensor(piece).to(dtype) for piece in one.pieces]
             weight.data = torch.cat(pieces).view(one.shape)
-        score = torch.tensor(heads[SCORE_HEAD]).to(dtype) if heads else None
+        score = torch.tensor(heads[SCORE_HEAD]).to(dtype) if plan.heads else None
         save_as_published(model, self.base_files, folder, plan, score)
         hashes = {}
         for path in sorted(folder.glob("*.safetensors")):
@@ -93,6 +94,8 @@ class Publisher:
         plan = self._plan
         if BUCKET_HEAD in heads:  # stock transformers has no place for it
             save_file({BUCKET_HEAD: heads[BUCKET_HEAD]}, folder / BUCKET_HEAD_FILE)
+        if VALUE_HEAD in heads:
+            save_file({VALUE_HEAD: heads[VALUE_HEAD] * plan.value_gain}, folder / VALUE_HEAD_FILE)
         self.tokenizer.save_pretrained(folder)
         copy_tokenizer(
             Path(self.tokenizer.name_or_path), folder, plan.added_tokens, is_merged=plan.is_full

@@ -64,18 +64,19 @@ class HeldOutReplies:
             task = tokens.task_of(row) if tokens.tasks else None
             expected = self._text(question.expected) or (task and task.expected) or ""
             generated = self._text(ids := sample.tokens.tolist())
+            is_judged = not plan.samples or bool(expected and not plan.is_graded)
             reply = Reply(
                 prompt=self._tokenizer.decode(question.prompt),
                 expected=expected,
                 generated=generated,
-                passed={} if plan.samples else judge(expected, generated, has_tools=has_tools),
+                passed=judge(expected, generated, has_tools=has_tools) if is_judged else {},
                 is_cut=sample.is_cut,
             )
             replies.append(reply)
             if task:
                 is_thinking = bool(open_thought(reply.prompt))
                 completions.append(Completion(task, generated, ids, sample.is_cut, is_thinking))
-        if self._settings.answer_regex and not plan.samples:  # where it is one of the graders
+        if self._settings.answer_regex and not plan.is_graded:  # where it is one of the graders
             replies = _with_answers_judged(replies, self._settings.answer_regex, note, step)
         if self._grading.specs and completions:
             replies = [*map(_with_grade, replies, self._grades(completions, check, note, step))]
@@ -90,7 +91,7 @@ class HeldOutReplies:
         try:
             grades = self._grading.grade(completions, step, check)
         except GraderError as error:
-            if self._plan.samples:
+            if self._plan.is_graded:
                 raise
             # It only measures this run, which is no reason to lose the training.
             grades = [Grade(None, error=str(error))] * len(completions)

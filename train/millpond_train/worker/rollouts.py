@@ -10,6 +10,7 @@ from millpond_platform.chat.reply_formats import open_thought
 from millpond_platform.common.errors import GraderError, NoSignalError
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.grading.grades import Completion, Grade
+from millpond_platform.methods.advice import advice_tokens
 from millpond_platform.methods.qualification import why_nothing_is_learnt
 from millpond_platform.packing.samples import Sample
 from millpond_platform.results.rollouts import GradedReply, Group, Rollout
@@ -40,6 +41,7 @@ class RolloutGrader:
         self._stored, self._attempt, self._plan = folder.rollouts(), attempt, plan
         self._tokens, self._decode, self._grading = tokens, tokenizer.decode, grading
         self._history = recorder.history
+        self.advise = partial(advice_tokens, tokenizer, plan)
         self._latest: Rollout | None = None
         self.began_at = self.ended_at = 0.0  # the latest grading, by the performance counter
 
@@ -55,7 +57,7 @@ class RolloutGrader:
         require_finite(step, "sampler's output", sum(one.log_probs.sum() for one in samples))
         self._latest = on_first_worker(partial(self._graded, step, rows, samples), check)
         self.ended_at = time.perf_counter()
-        return [Grade(one.reward, one.parts, one.error, one.passed) for one in self.latest.replies]
+        return [Grade(*(getattr(one, key) for key in Grade._fields)) for one in self.latest.replies]
 
     def last_rewarded_step(self) -> int:
         """The steps after it have made no update, so the weights are still this one's."""
@@ -99,15 +101,14 @@ class RolloutGrader:
             text = self._decode(until_stop(ids, self._plan.stop_token_ids))
             task, is_thinking = tasks[number // size], bool(open_thought(texts[number // size]))
             completions.append(Completion(task, text, ids, sample.is_cut, is_thinking))
+        grades = [Grade(None)] * len(completions)
+        if self._plan.is_graded:
+            grades = self._grading.grade_alone(completions, max(step - 1, 0), check)
         replies = [
             GradedReply(
                 text=one.text, tokens=len(one.token_ids), is_cut=one.is_cut, **grade._asdict()
             )
-            for one, grade in zip(
-                completions,
-                self._grading.grade_alone(completions, max(step - 1, 0), check),
-                strict=True,
-            )
+            for one, grade in zip(completions, grades, strict=True)
         ]
         return tuple(
             Group(

@@ -40,8 +40,10 @@ class Stepper:
         check, grader = self._stop_policy.guard_of_rollout(), self._grader
         with self._engine.checking_tokens(check):
             grade = partial(grader.grade, step, numbers, check)
-            metrics = self._method.step(self._engine, rows, context._replace(grade=grade))
-        trained_share = 1 - metrics.own["noSignalShare"]
+            metrics = self._method.step(
+                self._engine, rows, context._replace(grade=grade, advise=grader.advise)
+            )
+        trained_share = 1 - metrics.own.get("noSignalShare", 0)
         self._stop_policy.note_update(time.perf_counter() - grader.ended_at, trained_share)
         sampling, grading = grader.began_at - began, grader.ended_at - grader.began_at
         seconds = {"samplingSeconds": sampling, "gradingSeconds": grading}

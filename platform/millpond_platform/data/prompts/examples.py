@@ -9,9 +9,12 @@ from millpond_platform.chat.tokenizer import ChatTokenizer
 from millpond_platform.chat.variables import VariableUsage
 from millpond_platform.common.errors import BadRowError, RecipeError
 from millpond_platform.common.messages import say
+from millpond_platform.common.tasks import Task
 from millpond_platform.data.examples import ExampleMaker
+from millpond_platform.data.prompts.lessons import lesson_of
 from millpond_platform.data.prompts.prompt import Prompt
 from millpond_platform.packing.forest import Example
+from millpond_platform.spec.methods import METHODS, MethodName
 from millpond_platform.spec.recipe import Recipe
 
 
@@ -50,7 +53,8 @@ class PromptLimits(NamedTuple):
 
 
 class PromptMaker:
-    def __init__(self, tokenizer: ChatTokenizer, limits: PromptLimits) -> None:
+    def __init__(self, tokenizer: ChatTokenizer, limits: PromptLimits, method: MethodName) -> None:
+        self._method, self._stop = method, tokenizer.stop_ids()[0]
         self._limits, self._has_template = limits, bool(tokenizer.source)
         self._chats = ExampleMaker(tokenizer, limit=limits.length, completion_only=True)
 
@@ -72,13 +76,16 @@ class PromptMaker:
 
     def _text_or_fault(self, prompt: Prompt) -> str | BadRowError:
         try:
-            if not self._has_template:
-                return self._plain_text(prompt)
-            template = self._chats.template_for(prompt.chat)
-            chat = self._chats.adapted(prompt.chat, template)
-            return template.opening(chat.messages, chat.tools).prompt
+            return self._text(prompt)
         except BadRowError as fault:
             return fault
+
+    def _text(self, prompt: Prompt) -> str:
+        if not self._has_template:
+            return self._plain_text(prompt)
+        template = self._chats.template_for(prompt.chat)
+        chat = self._chats.adapted(prompt.chat, template)
+        return template.opening(chat.messages, chat.tools).prompt
 
     def _plain_text(self, prompt: Prompt) -> str:
         """Returns the text that a model without a template continues, as in TRL."""
@@ -99,4 +106,9 @@ class PromptMaker:
             ids = self._chats.with_bos(ids)
         self._limits.require_room(len(ids))
         example = Example(np.array(ids, np.int32), np.zeros(len(ids), np.bool_))
-        return TokenisedPrompt([example], prompt.task)
+        if not METHODS[self._method].teaches_itself:
+            return TokenisedPrompt([example], prompt.task)
+        encode = self._chats.encoder.encode
+        lesson = lesson_of(prompt, self._method, self._text, encode, self._stop)
+        task = Task.model_validate_json(prompt.task).model_copy(update={"lesson": lesson})
+        return TokenisedPrompt([example], task.model_dump_json().encode())

@@ -15,6 +15,7 @@ from millpond_platform.data.preferences.layouts import find_layout
 from millpond_platform.data.prompts.layouts import find_prompt_layout
 from millpond_platform.data.rows import RawRow
 from millpond_platform.data.shapes import UnknownShapeError, find_shape
+from millpond_platform.spec.methods import SAMPLING
 
 HEADER_WITHIN = 50  # rows
 
@@ -100,7 +101,7 @@ def _name(cell: Any) -> str:
 
 
 def _named_columns(names: tuple[str, ...], columns: Columns) -> int:
-    if columns.method == "grpo":
+    if columns.method in SAMPLING:
         with suppress(UnknownShapeError):
             found = find_prompt_layout(names, None, columns)
             return len(found.prompts) + len(found.answers[:1])

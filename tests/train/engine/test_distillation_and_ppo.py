@@ -1,0 +1,122 @@
+"""The distillations and PPO under real DeepSpeed, against TRL's losses and plain autograd."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM, get_peft_model_state_dict
+from safetensors.torch import load_file
+
+from millpond_platform.runs.folder import RunFolder
+from support.models import save_model
+from support.rows import assistant, read_jsonl, system, user, write_jsonl
+from support.runs import make_run, train_all
+from support.sampling_oracles import distill_plainly, ppo_plainly
+
+GRADER = """
+def by_ids(completion_ids, number, **_):
+    return [{reward} for ids, n in zip(completion_ids, number)]
+"""
+REWARDS = {
+    "ppo": "None if ids[0] % 7 == 0 else sum(ids) % 5 / 4",
+    "sdpo": "0 if n % 3 == 0 else sum(ids) % 5 / 4",
+}
+RUN = {"epochs": 2, "batch_size": 3, "max_new_tokens": 10, "samples": 2, "checkpoint_every": 2}
+RUN |= {"lr": 0.003, "adam_epsilon": 1e-4}
+TWO, FULL = {"workers": 2}, {"full": True}
+PPO = {"group_size": 2, "value_lr": 0.02, "value_clip": 0.05, "lr": 0.01}
+RUNS = {
+    "opd, zero 3": TWO | {"zero": 3, "group_size": 2, "temperature": 0.7},
+    "opd, plain": {"reference": True, "divergence": 0.3, "top_k": 20},
+    "opsd, full": TWO | FULL | {"divergence_cap": 1e-5},
+    "sdft, zero 1": TWO | {"zero": 1, "teacher_rate": 0.3},
+    "sdft, zero 3, full": TWO | FULL | {"zero": 3, "teacher_rate": 0.3},
+    "sdpo, adapted head": {"group_size": 3, "top_k": 20, "target_modules": ["lm_head", "v_proj"]},
+    "ppo, zero 2": TWO | PPO | {"gamma": 0.9, "minibatch_size": 4},
+    "ppo, zero 3, full, plain": TWO | FULL | PPO | {"zero": 3, "reference": True, "lr": 0.002},
+}
+OTHERS = {"sdpo, bf16": {"precision": "bf16", "group_size": 3}}
+KILLED = ["sdft, zero 1", "sdft, zero 3, full", "sdpo, bf16", "ppo, zero 2"]
+ROWS = [
+    {"messages": [system("Add them up. " * 6), user(f"{n} and 1?"), assistant("So.")], "number": n}
+    for n in range(8)
+]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, tiny_model):
+    root = tmp_path_factory.mktemp("distillation")
+    train, held = write_jsonl(root / "a.jsonl", ROWS[:6]), write_jsonl(root / "b.jsonl", ROWS[6:])
+    # Of another family and width, with a soft cap, and with spare rows in its head.
+    teacher = save_model(root / "teacher", "gemma2", hidden_size=48, vocab_size=520)
+
+    def make(name, options):
+        method, own = name.partition(",")[0], {"tokenBudget": 110}
+        options = RUN | ({} if "full" in options else {"rank": 4}) | options
+        options["teacher"] = str(teacher) if method == "opd" else None
+        if reward := REWARDS.get(method):
+            source = GRADER.format(reward=reward)
+            own["graders"] = [
+                {"kind": "function", "name": "by_ids", "function": "by_ids", "source": source}
+            ]
+        options |= {"method": method, "held_out": [held], "recipe": {"millpond": own}}
+        run = (folder := make_run(root / name, tiny_model, train, **options)).run()
+        # So that replies end, and on any of several tokens.
+        plan = run.plan.model_copy(update={"stop_token_ids": tuple(range(0, 512, 8))})
+        folder.storage.write("run.json", run.model_copy(update={"plan": plan}).to_json())
+        Path(f"{folder} samples").touch()
+        return folder
+
+    made = {name: make(name, options) for name, options in (RUNS | OTHERS).items()}
+    killed = {
+        f"{name}, killed": RunFolder(str(shutil.copytree(root / name, root / f"{name}, killed")))
+        for name in KILLED
+    }
+    train_all((made | killed).values())
+    train_all(killed.values())
+    return made | killed
+
+
+def metrics_of(folder):
+    lines = read_jsonl(Path(f"{folder}/metrics.jsonl"))
+    return {key: [line.get(key) for line in lines] for key in {key for one in lines for key in one}}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_losses_gradients_and_weights_are_the_oracles(name, runs):
+    folder, plan = runs[name], runs[name].run().plan
+    assert folder.result().error is None
+    plain = (ppo_plainly if plan.method == "ppo" else distill_plainly)(folder)
+    found = metrics_of(folder)
+    assert found["gradientNorm"] == pytest.approx(plain.norms, rel=3e-3)
+    assert found["loss"] == pytest.approx(plain.losses, rel=3e-3, abs=1e-6)
+    assert min(found["gradientNorm"]) > 0
+    published = Path(str(folder), plan.published_folder)
+    if plan.method == "ppo":
+        assert min(max(found["clipFraction"]), max(found["valueClipFraction"])) > 0
+        [head] = load_file(published / "value_head.safetensors").values()
+        torch.testing.assert_close(head[0], plain.metrics["head"], rtol=1e-2, atol=2e-4)
+    if not plan.is_full:
+        weights = get_peft_model_state_dict(
+            AutoPeftModelForCausalLM.from_pretrained(published), save_embedding_layers=False
+        )
+        wanted = get_peft_model_state_dict(plain.model, save_embedding_layers=False)
+        torch.testing.assert_close(weights, wanted, rtol=1e-2, atol=2e-4)
+
+
+@pytest.mark.parametrize("name", KILLED)
+def test_a_killed_run_resumes_to_the_same_bytes(name, runs):
+    whole, killed = runs[name], runs[f"{name}, killed"]
+    assert killed.result().adapter_sha256 == whole.result().adapter_sha256 is not None
+    assert metrics_of(killed)["loss"] == metrics_of(whole)["loss"]
+
+
+def test_the_student_comes_closer_to_its_teacher_on_held_out_prompts(runs):
+    result = runs["opd, zero 3"].result()
+    assert result.final_loss < result.baseline_loss
+    assert [score.metric for score in result.scores] == ["exact"]
+
+
+def test_a_reply_with_no_help_gets_no_loss(runs):
+    assert 0 < sum(metrics_of(runs["sdpo, adapted head"])["noSignalShare"]) < 4
