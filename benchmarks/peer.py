@@ -22,6 +22,14 @@ from arbitrary_reward import arbitrary
 Job = dict[str, Any]
 Steps = list[dict[str, float]]
 
+_TRAINERS = {
+    "sft": "SFT",
+    "dpo": "DPO",
+    "reward_model": "Reward",
+    "grpo": "GRPO",
+    "opd": "Distillation",
+}
+
 
 def load(job: Job) -> Any:
     sys.modules["bitsandbytes"] = None  # or PEFT imports it, and it fetches a kernel from the Hub
@@ -87,7 +95,7 @@ def train_with_trl(job: Job) -> Steps:
                 steps.append({"loss": logs["loss"], "seconds": time.perf_counter() - self.began})
                 steps[-1]["replyTokens"] = logs.get("completions/mean_length", 0)
 
-    name = {"sft": "SFT", "dpo": "DPO", "reward_model": "Reward", "grpo": "GRPO"}[job["method"]]
+    name = _TRAINERS[job["method"]]
     settings, arguments, rows = {"max_length": None}, {}, len(job["steps"][0])
     settings["train_sampling_strategy"] = "sequential"
     if name == "GRPO":
@@ -99,6 +107,11 @@ def train_with_trl(job: Job) -> Steps:
             "use_transformers_continuous_batching": bool(job["batching"]),
             "transformers_continuous_batching_config": job["batching"],
         }
+    if name == "Distillation":
+        dtype = torch.bfloat16 if job["precision"] == "bf16" else torch.float32
+        teacher = AutoModelForCausalLM.from_pretrained(job["teacher"], dtype=dtype)
+        arguments = {"teacher_model": teacher.to(job["device"])}
+        settings = {"max_completion_length": job["max_new_tokens"], "shuffle_dataset": False}
 
     class Trainer(getattr(trl, f"{name}Trainer")):
         def _prepare_dataset(self, dataset: Dataset, *_: Any, **__: Any) -> Dataset:

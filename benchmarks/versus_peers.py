@@ -97,7 +97,7 @@ def in_trls_form(method: str, row: list[Example]) -> list[dict[str, list[int]]]:
         labels = (np.where(one.trained, one.tokens, -100).tolist() for one in row)
         pairs = zip(row, labels, strict=True)
         return [{"input_ids": one.tokens.tolist(), "labels": own} for one, own in pairs]
-    if method == "grpo":  # whose trainer tokenises its prompts itself
+    if method in ("grpo", "opd"):  # whose trainers tokenise their prompts themselves
         return []
     chosen, rejected = row
     if method == "reward_model":

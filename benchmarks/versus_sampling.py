@@ -1,6 +1,8 @@
 """Alternates `millpond train --method grpo` with TRL's GRPOTrainer, on the same prompts.
 
-    python benchmarks/versus_grpo.py FOLDER_WITH_THE_DATA
+    python benchmarks/versus_sampling.py FOLDER_WITH_THE_DATA [--teacher MODEL]
+
+With a teacher, it alternates `--method opd` with TRL's DistillationTrainer.
 
 Each side samples its own replies. The reward differs within every group, so that Millpond cannot
 leave a group out. Run it with nothing else running.
@@ -18,17 +20,20 @@ from millpond_train.cluster.worker_variables import CPU_WORKER
 from versus_peers import MODEL, Measurement, run_millpond, run_peer, write_job
 from workloads import PROMPTS, write_rows
 
-PROMPTS_PER_STEP = 8
 REWARD = f"{Path(__file__).with_name('arbitrary_reward.py')}:arbitrary"
 
 
 def measure(
     name: str, number: int, options: argparse.Namespace, scratch: Path
 ) -> tuple[Measurement, Measurement]:
-    count = options.steps * PROMPTS_PER_STEP
+    count = options.steps * options.batch_size
     held_out, *rows = PROMPTS[name](options.data, 1 + (number + 1) * count)
     data, out = write_rows(scratch / "train.jsonl", rows[-count:]), scratch / "run"
-    arguments = [data, "--model", options.model, "--method", "grpo", "--reward", REWARD]
+    method = (
+        ["opd", "--teacher", options.teacher] if options.teacher else ["grpo", "--reward", REWARD]
+    )
+    arguments = [data, "--model", options.model, "--method", *method]
+    arguments += ["--batch-size", str(options.batch_size)]
     arguments += ["--eval", write_rows(scratch / "held-out.jsonl", [held_out]), "--samples", "0"]
     ours = run_millpond([*arguments, "--max-new-tokens", str(options.max_new_tokens)], out)
 
@@ -43,6 +48,7 @@ def measure(
         "group_size": plan.method_options.group_size,
         "max_new_tokens": options.max_new_tokens,
         "batching": options.batching,
+        "teacher": options.teacher,
     }
     job.write_text(json.dumps(json.loads(job.read_text()) | own))
     # With the allocator's settings of Millpond's own workers, which make TRL faster too.
@@ -72,6 +78,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder that holds the data files")
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--teacher")
+    parser.add_argument("--batch-size", type=int, default=8, help="the prompts in a step")
     parser.add_argument("--work", nargs="+", choices=PROMPTS, default=list(PROMPTS))
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=2, help="at least 2; the first is not timed")
