@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl.experimental.sdft import loss_utils
 from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
-from millpond_platform.methods import advice
+from millpond_platform.data.prompts import wording
+from millpond_platform.methods.advice import Adviser
 from millpond_platform.packing.seeds import derived_seed
 from support.rows import read_jsonl
 from support.trl_oracle import TrlRun, first_model
@@ -61,8 +62,8 @@ def distill_plainly(folder, parent=None):
         terms = []
         for group, place, prompt, reply in _replies(folder, step):
             shown = prompt
-            if lesson := tokens.task_of(group.row).lesson:
-                shown = list(lesson.prompt)
+            if lesson := tokens.lesson_of(group.row):
+                shown = lesson.prompt.tolist()
             if plan.method == "sdpo":
                 if not (added := _advice(tokenizer, plan, group, place)):
                     continue
@@ -85,14 +86,13 @@ def distill_plainly(folder, parent=None):
 def _advice(tokenizer, plan, group, place):
     others = [one for at, one in enumerate(group.replies) if at != place]
     best = max(others, key=lambda one: one.reward)
-    opening, text = advice.SOLUTION, best.text
+    opening, text = wording.SOLUTION, best.text
     if best.reward < plan.method_options.success_reward:
-        opening, text = advice.FEEDBACK, group.replies[place].feedback
+        opening, text = wording.FEEDBACK, group.replies[place].feedback
     if text is None:
         return []
-    parts = [opening, text.strip(), advice.CLOSING]
-    ids = tokenizer(parts, add_special_tokens=False, split_special_tokens=True)["input_ids"]
-    return ids[0] + ids[1][: plan.reply_room] + ids[2]
+    as_text = Adviser(tokenizer, tokenizer.chat_template, plan.reply_room).encoded
+    return as_text(opening) + as_text(text.strip()) + as_text(wording.CLOSING)
 
 
 def _divergences(plan, student, teacher):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from operator import add
 from typing import Any
 
@@ -108,12 +109,20 @@ class ControlTokens:
         turn_marks = [tag for tag in tags if tag in sample and "think" not in tag.lower()]
         self._special = any_of(special)
         self._in_input = any_of(special + tags)
+        self._within = re.compile(f"(?=(?:{self._in_input.pattern})).", re.DOTALL)
         # A reply may write <think> or <tool_call> itself, and a system prompt may ask it to.
         self._in_any_turn = any_of(special + turn_marks)
 
     def opens(self, text: str) -> bool:
         """Says whether a text starts as a rendered chat does."""
         return bool(self._in_any_turn.match(text))
+
+    def cut(self, text: str) -> list[str]:
+        """Cuts a user's text inside each control token, so that its pieces encode as mere text."""
+        if not self._in_input.search(text):
+            return [text]
+        ends = [found.end() for found in self._within.finditer(text)]
+        return [text[start:end] for start, end in pairwise([0, *ends, len(text)])]
 
     def refuse_in(self, chat: Chat) -> None:
         for field, text, tokens in self._texts(chat):

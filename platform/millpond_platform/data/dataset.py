@@ -23,6 +23,7 @@ from millpond_platform.data.preferences.examples import (
 from millpond_platform.data.preferences.limits import Limits
 from millpond_platform.data.preferences.reader import LeftOut
 from millpond_platform.data.prompts.examples import PromptLimits, PromptMaker, TokenisedPrompt
+from millpond_platform.data.prompts.wording import WORDING
 from millpond_platform.data.rows import MAX_PROBLEMS_KEPT, Problems
 from millpond_platform.data.source_rows import PartRead, Source, SourceRow
 from millpond_platform.data.tokens import FORMAT, RULES_VERSION, Tokens
@@ -148,6 +149,7 @@ def _tokenise(
     parts: list[Tokens] = []  # flat, since an example by itself weighs more than its tokens
     rows: list[list[Example]] = []
     tasks: list[bytes] = []
+    lessons: list[bytes] = []
     faults: dict[int, tuple[str | None, str]] = {}
     left_out: dict[int, LeftOut] = {}
     prompt_lengths: list[int] = []
@@ -166,12 +168,13 @@ def _tokenise(
                 prompt_lengths.append(row.prompt_length)
             if isinstance(row, TokenisedPrompt):
                 tasks.append(row.task)
+                lessons += filter(None, [row.lesson])
             if index % _BATCH_ROWS == 0:
                 parts.append(Tokens.of(rows))
                 rows.clear()
                 advance_to(index)
         advance_to(len(source.rows))
-    tokens = replace(Tokens.joined([*parts, Tokens.of(rows)]), tasks=tasks)
+    tokens = replace(Tokens.joined([*parts, Tokens.of(rows)]), tasks=tasks, lessons=lessons)
     return tokens, _CacheEntry(
         tokens_sha256=tokens.sha256,
         trimmed=trimmed,
@@ -205,6 +208,7 @@ def _cache_key(source: Source, tokenizer: ChatTokenizer, recipe: Recipe) -> str:
     ]
     if METHODS[method].samples:  # whose rows' digests cover their tasks
         everything_else.append([method, *PromptLimits.of(recipe)])
+        everything_else += [[*WORDING]] * METHODS[method].teaches_itself
     elif method != "sft":
         everything_else.append([method, *Limits.of(settings)])
     if tokenizer.added:

@@ -50,7 +50,7 @@ class ExampleMaker:
         self._extra_keys = ExtraKeys()
         sample = "".join(chat_tokenizer.template().sample()) if chat_tokenizer.source else ""
         self.encoder = Encoder(self._tokenizer, sample)
-        self._control_tokens = ControlTokens(self._tokenizer, chat_tokenizer.source, sample)
+        self.control_tokens = ControlTokens(self._tokenizer, chat_tokenizer.source, sample)
 
     @cached_property
     def _variables(self) -> RowVariables:
@@ -107,7 +107,7 @@ class ExampleMaker:
     def adapted(self, chat: Chat, template: ChatTemplate) -> Chat:
         """Returns the chat as its template takes it, or refuses one that holds control tokens."""
         chat = self._extra_keys.fitted(chat, template)
-        self._control_tokens.refuse_in(chat)
+        self.control_tokens.refuse_in(chat)
         return template.dialect.with_usable_ids(chat)
 
     def _render(self, chat: Chat) -> _Rendered:
@@ -196,8 +196,8 @@ class ExampleMaker:
         """Refuses control tokens in plain text, unless it opens or ends as a rendered chat does."""
         if self.endings.ends(text):
             return text.rstrip()
-        if not self._control_tokens.opens(text):
-            self._control_tokens.refuse_in(chat)
+        if not self.control_tokens.opens(text):
+            self.control_tokens.refuse_in(chat)
         return text
 
     def _plain_text(self, text: str) -> Example:
@@ -255,7 +255,7 @@ class ExampleMaker:
                 size = f"leaves the user's text no room, with {length:,} tokens in all"
                 raise self._too_long(None, size, "shorten the system prompt or the reply")
             messages = shorter
-            self._control_tokens.refuse_in(Chat(messages, []))  # two halves may spell one
+            self.control_tokens.refuse_in(Chat(messages, []))  # two halves may spell one
             turn = self.encode(template.exchange(messages, chat.tools), messages[-1])
         return turn
 

@@ -1,7 +1,7 @@
 """Token ids and masks, row by row, in Arrow. The trainer never tokenises."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 from millpond_platform.common.tasks import Task
 from millpond_platform.packing.forest import Example
+from millpond_platform.packing.lessons import Lesson
 from millpond_platform.spec.plan import TokenCounts
 
 FORMAT = "millpond.tokens.v1"
 _WITH_LABELS = "millpond.tokens.v2"
 _WITH_TASKS = "millpond.tokens.v3"
+_WITH_LESSONS = "millpond.tokens.v4"
 # Raise it with any change that gives other rows, tokens or faults for the same files.
 RULES_VERSION = 6
 
@@ -31,6 +33,7 @@ class Tokens:
     row_starts: NDArray[np.int64]
     labels: NDArray[np.int8]  # one for each example of preference data, and else none
     tasks: Sequence[bytes] = ()  # each row's as JSON, where its replies are graded, and else none
+    lessons: Sequence[bytes] = ()  # each row's, for a method that teaches itself
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[Example]], tasks: Sequence[bytes] = ()) -> "Tokens":
@@ -54,6 +57,7 @@ class Tokens:
             _starts(np.concatenate([np.diff(part.row_starts) for part in parts])),
             np.concatenate([part.labels for part in parts]),
             [task for part in parts for task in part.tasks],
+            [lesson for part in parts for lesson in part.lessons],
         )
 
     @property
@@ -70,6 +74,8 @@ class Tokens:
 
     @property
     def _format(self) -> str:
+        if self.lessons:
+            return _WITH_LESSONS
         return _WITH_TASKS if self.tasks else _WITH_LABELS if len(self.labels) else FORMAT
 
     @cached_property
@@ -79,10 +85,18 @@ class Tokens:
             digest.update(array.data)
         for task in self.tasks:
             digest.update(task + b"\n")
+        for lesson in self.lessons:
+            digest.update(b"%d " % len(lesson) + lesson)
         return digest.hexdigest()
 
     def task_of(self, row: int) -> Task:
         return Task.model_validate_json(self.tasks[row])
+
+    def lesson_of(self, row: int) -> Lesson | None:
+        return Lesson.from_bytes(self.lessons[row]) if self.lessons else None
+
+    def each_lesson(self) -> Iterator[Lesson]:
+        return map(Lesson.from_bytes, self.lessons)
 
     def examples_of(self, rows: Iterable[int]) -> list[Example]:
         return [*map(self._example, self.numbers_of(rows))]
@@ -124,6 +138,7 @@ class Tokens:
             _starts(examples_per_row[marks]),
             self.labels[examples] if len(self.labels) else self.labels,
             [*compress(self.tasks, marks)],
+            [*compress(self.lessons, marks)],
         )
 
     def repeated(self, copies: NDArray[np.int64]) -> "Tokens":
@@ -144,6 +159,8 @@ class Tokens:
             columns["labels"] = pa.LargeListArray.from_arrays(self.row_starts, self.labels)
         if self.tasks:
             columns["task"] = pa.array(self.tasks, pa.large_binary())
+        if self.lessons:
+            columns["lesson"] = pa.array(self.lessons, pa.large_binary())
         batch = pa.record_batch(columns, metadata={"format": self._format})
         sink = pa.BufferOutputStream()
         with pa.ipc.new_file(sink, batch.schema) as writer:
@@ -164,6 +181,7 @@ class Tokens:
                 rows.offsets.to_numpy(),
                 batch["labels"].values.to_numpy() if has_labels else np.zeros(0, np.int8),
                 batch["task"].to_pylist() if "task" in batch.column_names else (),
+                batch["lesson"].to_pylist() if "lesson" in batch.column_names else (),
             )
         except (pa.ArrowException, OSError, KeyError) as error:
             raise ValueError(str(error)) from None
@@ -186,4 +204,5 @@ def token_counts(tokens: Tokens) -> TokenCounts:
         tokens=len(tokens.ids),
         trained_tokens=int(tokens.trained.sum()),
         longest_example=tokens.longest_example,
+        longest_lesson=max((lesson.length for lesson in tokens.each_lesson()), default=0),
     )

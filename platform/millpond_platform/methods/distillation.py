@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from millpond_platform.grading.grades import Grade
+from millpond_platform.methods.advice import advice_for
 from millpond_platform.methods.engine import Engine, Metrics, Row, RowScore, StepContext
 from millpond_platform.methods.rollouts import requests_for, roll_out
 from millpond_platform.packing.forest import Example
@@ -56,7 +57,7 @@ class Distillation:
             return [
                 RowScore(float(one.mean()), 1) for one in engine.divergences(examples, examples)
             ]
-        answers = [np.array(row.lesson.answer, np.int32) for row in rows if row.lesson]
+        answers = [row.lesson.answer for row in rows if row.lesson]
         log_probs = engine.forward([*map(Example.of_reply, prompts, answers)])
         return [RowScore(-float(one.sum()), len(one)) for one in log_probs]
 
@@ -64,15 +65,17 @@ class Distillation:
         self, row: Row, samples: list[Sample], grades: list[Grade], context: StepContext
     ) -> Iterator[tuple[Sample, NDArray[np.int32]]]:
         """Yields each reply that the teacher can help with, and what it reads before that reply."""
-        prompt = np.array(row.lesson.prompt, np.int32) if row.lesson else row.examples[0].tokens
-        if not row.lesson or row.lesson.advice_at is None:
+        prompt = row.lesson.prompt if row.lesson else row.examples[0].tokens
+        if not (row.lesson and row.lesson.advice_room):
             yield from ((sample, prompt) for sample in samples)
             return
-        least = self._plan.method_options.success_reward
-        rewards = {at: one.reward for at, one in enumerate(grades) if one.reward is not None}
-        # Nearly all take the best one, so their teachers share a prompt.
-        solved = sorted((at for at in rewards if rewards[at] >= least), key=lambda at: -rewards[at])
-        for at, (sample, grade) in enumerate(zip(samples, grades, strict=True)):
-            other = next((samples[one] for one in solved if one != at), None)
-            if advice := other or grade.feedback:
-                yield sample, np.insert(prompt, row.lesson.advice_at, context.advise(advice))
+        chosen = advice_for(grades, self._plan.method_options.success_reward)
+        shown = {one: samples[one] if isinstance(one, int) else one for one in chosen}
+        prompts = {
+            key: np.insert(prompt, row.lesson.advice_at, context.advise(advice))
+            for key, advice in shown.items()
+            if advice is not None
+        }
+        for sample, key in zip(samples, chosen, strict=True):
+            if key in prompts:
+                yield sample, prompts[key]

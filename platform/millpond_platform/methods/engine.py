@@ -13,10 +13,10 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from millpond_platform.common.tasks import Lesson
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.grading.grades import Grade
 from millpond_platform.packing.forest import Example, Floats
+from millpond_platform.packing.lessons import Lesson
 from millpond_platform.packing.samples import Sample, SampleRequest
 from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.schedule import AdamParams
@@ -77,7 +77,7 @@ class Row(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, tokens: Tokens, row: int) -> "Row":
-        lesson = tokens.task_of(row).lesson if plan.teaches_itself else None
+        lesson = tokens.lesson_of(row) if plan.teaches_itself else None
         return cls(tokens.examples_of([row]), lesson=lesson)
 
 

@@ -29,6 +29,7 @@ class TokenCounts(Document):
     tokens: int
     trained_tokens: int
     longest_example: int
+    longest_lesson: int = omitted_at(0)  # of a self-teacher's prompts, with the room for advice
     sha256_without_tasks: Annotated[str | None, UNLESS_USED] = None  # where only graders use them
 
     @property

@@ -10,7 +10,7 @@ from millpond_platform.chat.reply_formats import open_thought
 from millpond_platform.common.errors import GraderError, NoSignalError
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.grading.grades import Completion, Grade
-from millpond_platform.methods.advice import advice_tokens
+from millpond_platform.methods.advice import Adviser, with_context
 from millpond_platform.methods.qualification import why_nothing_is_learnt
 from millpond_platform.packing.samples import Sample
 from millpond_platform.results.rollouts import GradedReply, Group, Rollout
@@ -41,7 +41,7 @@ class RolloutGrader:
         self._stored, self._attempt, self._plan = folder.rollouts(), attempt, plan
         self._tokens, self._decode, self._grading = tokens, tokenizer.decode, grading
         self._history = recorder.history
-        self.advise = partial(advice_tokens, tokenizer, plan)
+        self.advise = Adviser(tokenizer, folder.template(plan), plan.reply_room)
         self._latest: Rollout | None = None
         self.began_at = self.ended_at = 0.0  # the latest grading, by the performance counter
 
@@ -104,6 +104,12 @@ class RolloutGrader:
         grades = [Grade(None)] * len(completions)
         if self._plan.is_graded:
             grades = self._grading.grade_alone(completions, max(step - 1, 0), check)
+        grades = [  # only SDPO reads feedback, so no other method stores it
+            with_context(grade, one.task)
+            if self._plan.teaches_itself
+            else grade._replace(feedback=None)
+            for one, grade in zip(completions, grades, strict=True)
+        ]
         replies = [
             GradedReply(
                 text=one.text, tokens=len(one.token_ids), is_cut=one.is_cut, **grade._asdict()

@@ -9,9 +9,8 @@ from millpond_platform.chat.tokenizer import ChatTokenizer
 from millpond_platform.chat.variables import VariableUsage
 from millpond_platform.common.errors import BadRowError, RecipeError
 from millpond_platform.common.messages import say
-from millpond_platform.common.tasks import Task
 from millpond_platform.data.examples import ExampleMaker
-from millpond_platform.data.prompts.lessons import lesson_of
+from millpond_platform.data.prompts.lessons import Draft, LessonMaker
 from millpond_platform.data.prompts.prompt import Prompt
 from millpond_platform.packing.forest import Example
 from millpond_platform.spec.methods import METHODS, MethodName
@@ -21,7 +20,17 @@ from millpond_platform.spec.recipe import Recipe
 class TokenisedPrompt(NamedTuple):
     examples: list[Example]
     task: bytes
+    lesson: bytes | None = None
     trimmed: bool = False
+
+
+class _Rendered(NamedTuple):
+    text: str
+    draft: Draft | None
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.text, *(self.draft.texts if self.draft else ())]
 
 
 class PromptLimits(NamedTuple):
@@ -54,9 +63,13 @@ class PromptLimits(NamedTuple):
 
 class PromptMaker:
     def __init__(self, tokenizer: ChatTokenizer, limits: PromptLimits, method: MethodName) -> None:
-        self._method, self._stop = method, tokenizer.stop_ids()[0]
         self._limits, self._has_template = limits, bool(tokenizer.source)
         self._chats = ExampleMaker(tokenizer, limit=limits.length, completion_only=True)
+        self._lessons = None
+        if METHODS[method].teaches_itself:
+            self._lessons = LessonMaker(
+                self._chats, method, limits.length, limits.reply, is_plain=not tokenizer.source
+            )
 
     def usage(self) -> VariableUsage:
         return self._chats.usage()
@@ -66,17 +79,19 @@ class PromptMaker:
     ) -> Iterator[TokenisedPrompt | BadRowError]:
         encoder = self._chats.encoder
         for prompts in batches:
-            texts = list(map(self._text_or_fault, prompts))
-            encoder.use(encoder.prepare(text for text in texts if isinstance(text, str)))
-            for prompt, text in zip(prompts, texts, strict=True):
+            rendered = list(map(self._rendered_or_fault, prompts))
+            good = (one for one in rendered if isinstance(one, _Rendered))
+            encoder.use(encoder.prepare(text for one in good for text in one.texts))
+            for prompt, one in zip(prompts, rendered, strict=True):
                 try:
-                    yield self._tokenised(prompt, text) if isinstance(text, str) else text
+                    yield self._tokenised(prompt, *one) if isinstance(one, _Rendered) else one
                 except BadRowError as fault:
                     yield fault
 
-    def _text_or_fault(self, prompt: Prompt) -> str | BadRowError:
+    def _rendered_or_fault(self, prompt: Prompt) -> _Rendered | BadRowError:
         try:
-            return self._text(prompt)
+            text = self._text(prompt)
+            return _Rendered(text, self._lessons.draft(prompt, text) if self._lessons else None)
         except BadRowError as fault:
             return fault
 
@@ -100,15 +115,11 @@ class PromptMaker:
         self._chats.checked_text(prompt.chat._replace(messages=[], text=text), text)
         return text
 
-    def _tokenised(self, prompt: Prompt, text: str) -> TokenisedPrompt:
+    def _tokenised(self, prompt: Prompt, text: str, draft: Draft | None) -> TokenisedPrompt:
         ids = self._chats.encoder.encode(text)
         if not self._has_template:
             ids = self._chats.with_bos(ids)
         self._limits.require_room(len(ids))
         example = Example(np.array(ids, np.int32), np.zeros(len(ids), np.bool_))
-        if not METHODS[self._method].teaches_itself:
-            return TokenisedPrompt([example], prompt.task)
-        encode = self._chats.encoder.encode
-        lesson = lesson_of(prompt, self._method, self._text, encode, self._stop)
-        task = Task.model_validate_json(prompt.task).model_copy(update={"lesson": lesson})
-        return TokenisedPrompt([example], task.model_dump_json().encode())
+        lesson = self._lessons.lesson(draft).to_bytes() if self._lessons and draft else None
+        return TokenisedPrompt([example], prompt.task, lesson)

@@ -87,4 +87,4 @@ def prompt_of_task(fields: Fields, columns: dict[str, Any]) -> Prompt:
     chat, target = task_question(fields)
     prompt = without_last_reply(chat, columns)
     answer = answer_in(target, "expectedOutput")
-    return prompt._replace(expected=text_of(answer)) if answer else prompt
+    return prompt._replace(expected=text_of(answer), reply=answer) if answer else prompt

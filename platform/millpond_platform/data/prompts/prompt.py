@@ -19,16 +19,20 @@ class Prompt(NamedTuple):
     expected: str | None
     columns: dict[str, Any]
     has_reasoning: bool = False  # in the expected reply
+    # These two are for a model that teaches itself, and for other methods the reader drops them.
+    reply: Message | None = None  # the expected one, or a worked solution
+    context: str | None = None  # TRL's `privileged_context`
 
     @classmethod
     def before(cls, chat: Chat, reply: int, columns: dict[str, Any]) -> "Prompt":
         """Makes a prompt of the messages before a reply, which is then the expected one."""
         asked = chat._replace(messages=chat.messages[:reply], replies=[], masked=None)
         thinks = chat._replace(replies=[reply]).has_reasoning
-        return cls(asked, text_of(chat.messages[reply]), columns, thinks)
+        return cls(asked, text_of(chat.messages[reply]), columns, thinks, chat.messages[reply])
 
     def to_bytes(self) -> bytes:
-        return json_bytes(self)
+        # Evaluations pair rows by hashes of these bytes, so a row has no field that it lacks.
+        return json_bytes(self if self.reply or self.context else self[:-2])
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Prompt":
