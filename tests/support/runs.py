@@ -17,7 +17,7 @@ from millpond_platform.common.data_files import DataPaths
 from millpond_platform.common.progress import Observer
 from millpond_platform.planning.check import check_with_parent
 from millpond_platform.planning.execution import choose_execution
-from millpond_platform.planning.prepare import check, make_plan
+from millpond_platform.planning.prepare import make_plan
 from millpond_platform.runs.adapter_files import read_folder
 from millpond_platform.runs.folder import Placement, Run, RunFolder
 from millpond_platform.runs.tensor_files import streamed
@@ -63,7 +63,7 @@ def prepare(
         adapter = read_parent(str(after))
         checked = check_with_parent(built, request, adapter, Settings(), Observer())
         return checked, make_plan(checked, observer=Observer(), parent=adapter)
-    checked = check(built, request, Settings(), Observer())
+    checked = check_with_parent(built, request, None, Settings(), Observer())
     return checked, make_plan(
         checked,
         observer=Observer(),

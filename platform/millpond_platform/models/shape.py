@@ -143,6 +143,7 @@ class ModelShape:
     embedding: str = "model.embed_tokens"
     has_layer_embeddings: bool = False  # a second table with a row for each token, as in Gemma 4
     norms: tuple[tuple[str, int], ...] = ()  # the names and sizes of their weights
+    teacher: "ModelShape | None" = None  # of the other model that a run holds beside this one
 
     @property
     def shared_keys_obstacle(self) -> str | None:

@@ -21,6 +21,8 @@ from millpond_platform.planning.answers import expected_answers
 from millpond_platform.planning.evaluating import fitted_to_data
 from millpond_platform.planning.preference_notes import true_and_false
 from millpond_platform.planning.prepare import TokenisedData, check, pinned_value, why_untrainable
+from millpond_platform.planning.teacher import find_teacher
+from millpond_platform.planning.teacher_fit import require_same_tokens
 from millpond_platform.results.adapter import TEMPLATE_FILE
 from millpond_platform.results.data_report import (
     LengthBand,
@@ -43,6 +45,20 @@ def check_with_parent(
     parent: Adapter | None,
     settings: Settings,
     observer: Observer,
+    teacher_location: str | None = None,
+) -> TokenisedData:
+    """Runs `check` with any parent's set-up, and adds any teacher."""
+    name = recipe.millpond.teacher
+    teacher = find_teacher(name, teacher_location) if name else None
+    checked = _check_inheriting(recipe, data, parent, settings, observer)
+    if not teacher:
+        return checked
+    require_same_tokens(teacher, checked.tokenizer.tokenizer)
+    return replace(checked, shape=replace(checked.shape, teacher=teacher.shape), teacher=teacher)
+
+
+def _check_inheriting(
+    recipe: Recipe, data: DataPaths, parent: Adapter | None, settings: Settings, observer: Observer
 ) -> TokenisedData:
     """Runs `check` with the parent's set-up wherever the recipe gives none of its own."""
     if recipe.millpond.evaluate:

@@ -26,7 +26,8 @@ from millpond_platform.planning.answers import check_answers
 from millpond_platform.planning.evaluating import require_few_enough
 from millpond_platform.planning.preference_notes import preference_notes, why_nothing_is_left
 from millpond_platform.planning.reward_models import with_folders_pinned
-from millpond_platform.planning.teacher import pinned_teacher
+from millpond_platform.planning.teacher import FoundTeacher
+from millpond_platform.planning.teacher_fit import teacher_notes
 from millpond_platform.planning.template_use import kept_variables, note_template
 from millpond_platform.planning.vocabulary import (
     plan_vocabulary,
@@ -64,6 +65,7 @@ class TokenisedData:
     overlap: int  # held-out rows that are in the training files too
     kept_out: int  # training rows that are left out for being held out, scored or not
     held_out_tasks: Sequence[bytes] = ()  # where the tokens have none, and there are graders
+    teacher: FoundTeacher | None = None
 
     @property
     def datasets(self) -> list[Dataset]:
@@ -263,12 +265,15 @@ def make_plan(
         experts=planned_experts(checked.shape, lora, parent_record) if lora else None,
         vocabulary=vocabulary,
         sources=checked.mix.sources,
-        teacher=pinned_teacher(recipe),
+        teacher=checked.teacher.pin if checked.teacher else None,
         graders=recipe.graders if METHODS[recipe.method].is_graded else (),
         scores_texts=recipe.method == "reward_model" and checked.train.usage.shared is None,
     )
     _refuse_cut_short(plan)
     require_no_lora_on_the_head(plan, checked.shape)
+    if checked.teacher:
+        for note in teacher_notes(checked.teacher, plan, tokenizer.tokenizer, parent):
+            observer.note(note)
     if plan.samples and recipe.millpond.trains:
         _note_too_few_prompts(plan, observer)
     if plan.samples and (pattern := recipe.millpond.answer_regex):

@@ -1,17 +1,15 @@
 """Finds the published reward model that a grader names, and refuses one that has changed."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 from millpond_platform.common.errors import FolderError, RecipeError
 from millpond_platform.common.messages import say
-from millpond_platform.results.file_list import MODEL_FOLDER
+from millpond_platform.runs.adapter_base import base_of
 from millpond_platform.runs.folder import RunFolder
 from millpond_platform.runs.published import PublishedAdapter, PublishedModel, read_published
 from millpond_platform.spec.graders import RewardModelGrader
 from millpond_platform.spec.job import JOB_ID
 from millpond_platform.spec.recipe import BaseModelPin
-from millpond_platform.system.settings import Settings
 
 
 class RewardModel(NamedTuple):
@@ -20,23 +18,7 @@ class RewardModel(NamedTuple):
 
     @property
     def base(self) -> BaseModelPin:
-        """Returns an adapter's base model as `find_pinned` takes it.
-
-        The run's own plan comes first, since a published one names no folder of a service.
-        """
-        folder, plan = RunFolder(self.location), self.published.plan
-        if folder.exists():
-            return folder.base_model(folder.run().plan)
-        if job := plan.base_job:
-            fetched = Settings.read().cache("models") / job / MODEL_FOLDER
-            plan = plan.with_base_named(str(fetched))
-        name = plan.base_model.id
-        if not (plan.is_on_hub or "://" in name or Path(name).is_dir()):
-            raise RecipeError(
-                f"The reward model in {self.location} is an adapter for {name}, which is neither "
-                "on the Hub nor a folder on this machine. Put that model there."
-            )
-        return plan.base_model
+        return base_of("reward model", self.location, self.published.plan)
 
 
 def location_of(spec: RewardModelGrader, run: RunFolder) -> str:

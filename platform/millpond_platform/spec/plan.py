@@ -218,7 +218,8 @@ class Plan(Document):
 
     def for_publication(self) -> "Plan":
         summaries = self.graded_by or tuple(map(GraderSummary.of, self.graders))
-        return self.model_copy(update={"graders": (), "graded_by": summaries})
+        teacher = self.teacher and self.teacher.for_publication()
+        return self.model_copy(update={"graders": (), "graded_by": summaries, "teacher": teacher})
 
     @property
     def sha256(self) -> str:

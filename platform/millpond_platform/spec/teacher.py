@@ -1,10 +1,56 @@
 """The other model that `opd` learns from, as it is pinned in a plan."""
 
-from millpond_platform.common.documents import Document
+from typing import Annotated, Self
+
+from millpond_platform.common.documents import UNLESS_USED, Document
 from millpond_platform.packing.fast_paths import FastPath
+from millpond_platform.spec.job import JOB_ID
 from millpond_platform.spec.recipe import BaseModelPin
+from millpond_platform.spec.targets import WHOLE, Quantised
+
+TEACHER_FIELD = "recipe.millpond.teacher"
+_SHA256_DIGITS = 64
+
+
+class TeacherAdapter(Document):
+    location: str  # a folder, or on a service a job
+    sha256: str
+    rank: int
+    expert_rank: int
+    target_modules: tuple[str, ...]
+    quantised: Quantised
 
 
 class Teacher(Document):
-    base_model: BaseModelPin
-    fast_paths: tuple[FastPath, ...]  # that its architecture allows
+    name: str  # which on a service is never a path
+    base_model: BaseModelPin  # the teacher itself, or what its adapter lies on
+    adapter: Annotated[TeacherAdapter | None, UNLESS_USED] = None
+    fast_paths: tuple[FastPath, ...]  # that it allows
+
+    @property
+    def quantised(self) -> Quantised:
+        return self.adapter.quantised if self.adapter else WHOLE
+
+    @property
+    def is_on_hub(self) -> bool:
+        return len(self.base_model.revision) != _SHA256_DIGITS
+
+    @property
+    def base_job(self) -> str | None:
+        """Returns the fully tuned job whose model is the teacher, or the base of its adapter."""
+        name = self.base_model.id
+        return name if JOB_ID.fullmatch(name) and not self.is_on_hub else None
+
+    def with_base_named(self, name: str) -> Self:
+        pin = self.base_model.model_copy(update={"id": name})
+        return self.model_copy(update={"base_model": pin})
+
+    def for_publication(self) -> Self:
+        """Leaves out the folder of its base model, which may be one that an operator registered."""
+        return self if self.is_on_hub or self.base_job else self.with_base_named(self.name)
+
+
+def name_and_revision(given: str) -> tuple[str, str | None]:
+    """Splits `NAME@REVISION`, which names a model on the Hub. A path stays whole."""
+    name, _, revision = given.partition("@")
+    return (given, None) if given.startswith("/") else (name, revision or None)

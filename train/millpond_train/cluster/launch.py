@@ -1,6 +1,7 @@
 """Starts a new run, or resumes one, without the service."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
@@ -28,6 +29,7 @@ from millpond_platform.runs.adapter_files import Adapter
 from millpond_platform.runs.evaluation import require_validations
 from millpond_platform.runs.folder import Cap, Run, RunFolder
 from millpond_platform.runs.reward_models import location_of, read_reward_model
+from millpond_platform.runs.teachers import TeacherFiles
 from millpond_platform.spec.execution import Hardware
 from millpond_platform.spec.grader_modules import require_same_modules
 from millpond_platform.spec.graders import FunctionGrader, reward_models_in
@@ -113,6 +115,9 @@ def start(
         model.fetch_weights()
         if model.recorded_revision:  # a damaged parent is refused before the folder is made
             find_pinned(plan.base_model)
+    if plan.teacher and cluster.is_private and not run.cap:
+        observer.status("Fetching the teacher")
+        TeacherFiles.of(plan.teacher, folder).fetched()
     with folder.locked():
         folder.create(run, tokens, held_out, prepared.template, prepared.parent)
         return _attempt(folder, run, cluster, settings, listener)
@@ -151,6 +156,7 @@ def resume(
         folder.verify(run.plan)
         for spec in reward_models_in(run.settings.graders):
             read_reward_model(spec, location_of(spec, folder))
+        teacher = TeacherFiles.of(run.plan.teacher, folder) if run.plan.teacher else None
         for grader in run.settings.graders:
             if isinstance(grader, FunctionGrader) and not run.is_sandboxed:
                 require_same_modules(grader)
@@ -161,8 +167,12 @@ def resume(
         pin, execution, hardware = folder.base_model(run.plan), run.execution, cluster.hardware
         if cluster.is_private and not listener.is_capped:
             find_pinned(pin)
+            if teacher:
+                teacher.fetched()
         model = find_model(pin.id, pin.revision)
         shape, tokens = read_shape(model.id, model.folder), folder.train_tokens(run.plan)
+        if teacher:
+            shape = replace(shape, teacher=read_shape(teacher.base.id, teacher.base.folder))
         if not execution.suits(hardware, options):
             execution = choose_execution(
                 run.plan, tokens, shape, hardware, options, run.limits, observer.note

@@ -27,6 +27,7 @@ from millpond_platform.planning.order import rows_of
 from millpond_platform.results import events
 from millpond_platform.runs.checkpoints import WEIGHT, Checkpoint, names_by_step
 from millpond_platform.runs.folder import RunFolder
+from millpond_platform.runs.teachers import TeacherFiles
 from millpond_platform.runs.tensor_files import Weights
 from millpond_train.engine import memory_trial
 from millpond_train.engine.engine import DeepSpeedEngine
@@ -75,11 +76,12 @@ class Attempt:
         self._checkpoints.require_own()
         with recorder.timing("download"):
             self._files, tokenizer_files = find_pinned(folder.base_model(plan))
+            teacher = TeacherFiles.of(plan.teacher, folder).fetched() if plan.teacher else None
         with recorder.timing("load"):
             self._tokenizer = with_tokens(load_tokenizer(tokenizer_files), plan.added_tokens)
             self._tokenizer.chat_template = folder.template(plan) or None
             self._parent = folder.parent(plan)
-            self._engine = engine = self._load_engine(kept)
+            self._engine = engine = self._load_engine(kept, teacher)
             for path, reason in engine.dropped_paths.items():
                 recorder.note(f"The fast path {path} is off for this model: {reason}.")
             if self._needs_a_memory_trial():
@@ -107,7 +109,7 @@ class Attempt:
         self._saved_step = 0
         self._has_skipped_a_validation = False
 
-    def _load_engine(self, kept: KeptBase | None) -> DeepSpeedEngine:
+    def _load_engine(self, kept: KeptBase | None, files: TeacherFiles | None) -> DeepSpeedEngine:
         """Loads the model, whose start-up checks build every kernel that the run will need."""
         run, model = self._run, self._files.folder
         builds = StoredBuilds.of(run, model)
@@ -115,7 +117,7 @@ class Attempt:
             builds = None
         if builds:
             builds.load()
-        teacher = partial(load_teacher, run.plan.teacher) if run.plan.teacher else None
+        teacher = partial(load_teacher, files) if files else None
         engine = DeepSpeedEngine(model, self._plan, run.execution, self._parent, kept, teacher)
         if builds:
             builds.save()
