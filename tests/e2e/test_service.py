@@ -23,10 +23,12 @@ import httpx
 import psutil
 import pytest
 from ponder_sdk import wire
+from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
 from millpond.cli.local.folders import chat_locally
 from millpond_platform.runs.folder import RunFolder
+from millpond_platform.spec.methods import METHODS
 from millpond_platform.wire.openai.chat import ChatRequest, Completion
 from support import openpond
 from support.cluster import BIN, GONE, is_alive, ray_head, wait_until
@@ -118,7 +120,7 @@ def test_the_proxy_reads_no_more_of_an_upload_than_the_service_asks_for(serving)
 
 def test_ponder_sdk_goes_from_a_bundle_to_an_adapter_and_its_receipt(serving, ann, tiny_model):
     training = ann.ponder.training
-    assert training.capabilities()["methods"] == ["sft", "dpo", "kto", "reward_model", "grpo"]
+    assert training.capabilities()["methods"] == [*METHODS]
     assert training.gpu_catalog()["offerings"][0]["totalHourlyUsd"] == 3.6
     model = openpond.base_model(HUB_NAME, tiny_model, "managed", COMMIT)
     bundle = openpond.bundle(model)
@@ -195,6 +197,42 @@ def test_a_job_on_warm_workers_gives_the_bytes_that_it_gives_on_new_ones(serving
     folder = serving.home / f"storage/teams/default/jobs/{warm.id}"
     assert list(folder.rglob("events.out.tfevents*"))
     assert other.id not in (folder / "attempts/1/ray.log").read_text()
+
+
+@pytest.mark.slow
+def test_opd_and_then_ppo_reach_their_receipts_on_one_worker(ann, sums, tmp_path):
+    client, training = ann.client, ann.ponder.training
+    own = {"model": "tiny", "max_usd": 1, "max_steps": 2, "batch_size": 4, "rank": 4}
+    own |= {"max_new_tokens": 8, "samples": 2, "precision": "fp32"}
+    teacher = client.submit(sums, model="tiny", max_usd=1, max_steps=3, lr=0.02, precision="fp32")
+    result_of(ann, teacher.id)
+    opd = client.submit(sums, **own, method="opd", teacher=teacher.id)
+    short = {"type": "text_similarity", "input": "{{ sample.output_text }}"}
+    short |= {"reference": "etaoin shrdlu 0123456789", "evaluation_metric": "fuzzy_match"}
+    own |= {"method": "ppo", "graders": [short]}
+    ppo = client.submit(sums, **own, value_lr=0.01)
+    assert result_of(ann, opd.id)["baselineLoss"] > 0
+    assert result_of(ann, ppo.id)["heldOutReward"]
+    assert ray_jobs_of(client, opd) == ray_jobs_of(client, ppo)
+    for job, key in ((opd, "held_out_loss"), (ppo, "explainedVariance")):
+        listed = training.outputs(job.id)
+        assert listed["receipt"]["cleanupComplete"]
+        assert {"adapter", "checkpoint", "trace"} <= {one["kind"] for one in listed["outputs"]}
+        assert training.get_job(job.id)["rolloutProgress"]["optimizerUpdatesApplied"] == 2
+        assert key in json.dumps(training.events(job.id))
+        assert ann.openai.fine_tuning.jobs.retrieve(job.id).result_files
+
+    # Its value head all but stands still, so it ends with the one that it took over.
+    child = client.submit(sums, **own, resume_from=ppo.id, value_lr=1e-9)
+    result_of(ann, child.id)
+    heads = []
+    for job in (ppo, child):
+        client.download(job.id, tmp_path / job.id)
+        folder = tmp_path / job.id / "adapter"
+        assert all("lora_" in name for name in load_file(folder / "adapter_model.safetensors"))
+        heads.append(load_file(folder / "value_head.safetensors")["value_head.weight"])
+    assert abs(heads[0]).max() > 1e-3
+    assert heads[1] == pytest.approx(heads[0], abs=1e-6)
 
 
 def test_the_curl_lines_in_the_docs(serving, sums, tmp_path):

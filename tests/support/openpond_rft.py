@@ -71,6 +71,35 @@ def shared_block(model, **budgets):
     }
 
 
+def ppo_recipe(model, changes=None):
+    """Its placeholders and the name of its value model are those of OpenPond's builder."""
+    shared, sft = shared_block(model, maxOptimizerSteps=6, maxOutputTokens=1_000), recipe(model)
+    shared["kl"]["coefficient"] = 0.04
+    shared["optimizer"] = {
+        "method": "ppo",
+        "valueModel": sft["baseModel"] | {"id": f"{model['modelId']}:value-head-v1"},
+        **{"gamma": 0.99, "gaeLambda": 0.9, "policyClip": 0.1, "valueClip": 0.3},
+        **{"valueLossCoefficient": 0.25, "ppoEpochs": 3, "minibatchSize": 2},
+    }
+    given = {
+        "schemaVersion": "openpond.ppoRecipe.v1",
+        "method": "ppo",
+        "parameterization": "lora",
+        "policyOptimization": shared,
+        "lora": sft["lora"],
+        "policyLearningRate": 1e-4,
+        "valueHead": {
+            "initialization": "policy_hidden_state_linear",
+            "optimizerLearningRate": 4e-4,
+            "artifactName": "value_head.safetensors",
+        },
+        "resume": dict.fromkeys(["checkpointId", "optimizerStateHash"])
+        | dict.fromkeys(["policyHash", "referenceHash", "valueModelHash"], "placeholder"),
+        "resourceLimits": sft["resourceLimits"],
+    }
+    return changed(given, changes or {})
+
+
 def graded_bundle(model, job_recipe, graders=(SUM,), files=None, **more):
     listed = {"schemaVersion": "openpond.harnessGraders.v1", "graders": [*graders], "fixtures": []}
     files = {"graders.json": listed} | (files or {})
@@ -120,7 +149,7 @@ def score_held_out(attempt, step, rewards):
     ]
     mean = sum(rewards) / len(rewards)
     attempt.emit(events.Sampled(step=step, replies=replies))
-    if attempt.run.plan.samples:
+    if attempt.run.plan.is_graded:
         attempt.emit(events.Evaluated(step=step, loss=-mean, seconds=1, reward=mean))
 
 

@@ -24,6 +24,7 @@ from millpond_platform.models.scorers import scorer_of
 from millpond_platform.models.shape import ModelShape
 from millpond_platform.planning.answers import check_answers
 from millpond_platform.planning.evaluating import require_few_enough
+from millpond_platform.planning.input_budget import require_within_input_budget
 from millpond_platform.planning.preference_notes import preference_notes, why_nothing_is_left
 from millpond_platform.planning.reward_models import with_folders_pinned
 from millpond_platform.planning.teacher import FoundTeacher
@@ -270,6 +271,8 @@ def make_plan(
         scores_texts=recipe.method == "reward_model" and checked.train.usage.shared is None,
     )
     _refuse_cut_short(plan)
+    if recipe.millpond.trains:
+        require_within_input_budget(plan)
     require_no_lora_on_the_head(plan, checked.shape)
     if checked.teacher:
         for note in teacher_notes(checked.teacher, plan, tokenizer.tokenizer, parent):

@@ -29,6 +29,7 @@ from millpond_platform.results.adapter import (
     PLAN_FILE,
     TEMPLATE_FILE,
     TOKENIZER_CONFIG,
+    VALUE_HEAD_FILE,
     WEIGHTS_FILE,
     Folder,
     targets_of,
@@ -47,6 +48,7 @@ from millpond_platform.spec.targets import (
     INNER_LAYER,
     PEFT_PREFIX,
     UP,
+    VALUE_HEAD,
     Ranks,
     is_lora,
     is_of_experts,
@@ -88,6 +90,7 @@ class Adapter(NamedTuple):
     heads: Weights  # of a reward model
     base: TunedBase | None = None
     replaced: Replaced = NOTHING_REPLACED
+    value_head: Weights | None = None  # PPO's
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -131,20 +134,21 @@ def as_parent(
         adapter = _without_layer(adapter, shape.head.name)  # which its scores do not pass through
     weights = with_published_names(adapter.weights, shape.decoder)
     _check_shapes(weights, Ranks(adapter.rank, adapter.expert_rank), shape)
-    _check_heads(adapter.heads, recipe, shape)
+    heads = adapter.heads | ((recipe.method == "ppo" and adapter.value_head) or {})
+    _check_heads(heads, recipe, shape)
     mode: AdapterMode = "sequential_merge"  # full tuning adds the parent to the model's weights
     if not weights:
         if recipe.millpond.adapter_mode:
             message = "The parent is a whole model, and has no adapter. Leave {--adapter-mode} out."
             raise ParentError(say(message))
-        if not adapter.heads:
+        if not heads:
             return None, None
         mode = mode if recipe.is_full else "shared"  # in which no ranks are frozen
     elif not recipe.is_full:
         mode = recipe.millpond.adapter_mode or "residual_append"
         if not recipe.millpond.evaluate:  # whose new ranks stay at zero, and are never published
             _check_mode(adapter, mode, recipe.lora)
-    content = save(weights | adapter.heads | replaced)
+    content = save(weights | heads | replaced)
     parent = Parent(
         sha256=sha256(content),
         mode=mode,
@@ -161,7 +165,7 @@ def _without_layer(adapter: Adapter, layer: str) -> Adapter:
 
 
 def _check_heads(heads: Weights, recipe: Recipe, shape: ModelShape) -> None:
-    if heads and recipe.method != "reward_model":
+    if heads.keys() - {VALUE_HEAD} and recipe.method != "reward_model":
         raise ParentError(
             say(
                 "The parent is a reward model, which scores replies and cannot write them. Give "
@@ -194,7 +198,8 @@ def only_lora(weights: Mapping[str, _Value]) -> dict[str, _Value]:
 
 def adapter_file(plan: Plan, own: Weights, parent: Weights) -> bytes:
     """Returns the weights file to publish, from the trained weights and any frozen parent."""
-    others = {name: one for name, one in own.items() if not is_lora(name) and name != BUCKET_HEAD}
+    apart = (BUCKET_HEAD, VALUE_HEAD)  # PEFT has no place for them
+    others = {name: one for name, one in own.items() if not is_lora(name) and name not in apart}
     if (vocabulary := plan.vocabulary) and vocabulary.tied_head and vocabulary.trains_whole_head:
         shared = own[f"{PEFT_PREFIX}{vocabulary.matrices[0]}.weight"]
         others[f"{PEFT_PREFIX}{vocabulary.tied_head}.weight"] = shared  # PEFT looks for both
@@ -213,8 +218,8 @@ def _read(content_of: Callable[[str], bytes | None]) -> Adapter:
     try:
         config, plan = document(CONFIG_FILE), document(PLAN_FILE) or {}
         weights = load_in_fp32(content_of(WEIGHTS_FILE) or b"")
-        if buckets := content_of(BUCKET_HEAD_FILE):
-            weights |= load_in_fp32(buckets)
+        for head in filter(None, map(content_of, (BUCKET_HEAD_FILE, VALUE_HEAD_FILE))):
+            weights |= load_in_fp32(head)
         others = {n: one for n, one in weights.items() if not is_lora(n) and n not in HEADS}
         replaced = read_replaced(others, config, plan, document)
         rank, alpha = int(config["r"]), float(config["lora_alpha"])
@@ -229,8 +234,9 @@ def _read(content_of: Callable[[str], bytes | None]) -> Adapter:
     if not only_lora(weights) or not all(np.isfinite(one).all() for one in weights.values()):
         raise ParentError("The parent's weights are missing or not finite. Choose another.")
     heads = {name: weights[name] for name in HEADS if name in weights}
-    setup = _read_setup(content_of, plan)
-    return Adapter(only_lora(weights), rank, expert_rank, revision, setup, heads, None, replaced)
+    values = {VALUE_HEAD: heads.pop(VALUE_HEAD)} if VALUE_HEAD in heads else None
+    setup, lora = _read_setup(content_of, plan), only_lora(weights)
+    return Adapter(lora, rank, expert_rank, revision, setup, heads, None, replaced, values)
 
 
 def _read_setup(content_of: Callable[[str], bytes | None], plan: dict[str, Any]) -> Setup:

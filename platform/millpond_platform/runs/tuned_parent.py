@@ -9,12 +9,17 @@ from safetensors.numpy import load
 
 from millpond_platform.common.errors import FolderError, ParentError
 from millpond_platform.common.hashes import canonical_hash, sha256
-from millpond_platform.results.adapter import BUCKET_HEAD_FILE, MODEL_FILE, MODEL_INDEX
+from millpond_platform.results.adapter import (
+    BUCKET_HEAD_FILE,
+    MODEL_FILE,
+    MODEL_INDEX,
+    VALUE_HEAD_FILE,
+)
 from millpond_platform.runs.adapter_files import Adapter, Setup, TunedBase
 from millpond_platform.runs.model_card import RECORD_FILE
 from millpond_platform.runs.published import PublishedModel, changed_file, read_published
 from millpond_platform.runs.tensor_files import Weights, in_fp32
-from millpond_platform.spec.targets import SCORE_HEAD
+from millpond_platform.spec.targets import SCORE_HEAD, VALUE_HEAD
 from millpond_platform.system.storage import Storage
 
 _CONFIG, _SCORE = "config.json", "score.weight"
@@ -34,6 +39,9 @@ def read_tuned_parent(location: str, name: str | None = None) -> Adapter:
         # As a folder's revision is worked out, but from the hashes that are already known.
         revision = canonical_hash({_CONFIG: sha256(folder.read(_CONFIG)), **model.record.files})
         heads = heads_of(folder) if plan.heads else {}
+        values = None
+        if folder.exists(VALUE_HEAD_FILE):
+            values = {VALUE_HEAD: load(folder.read(VALUE_HEAD_FILE))[VALUE_HEAD]}
     except FolderError as error:
         raise ParentError(error.message) from None
     except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
@@ -49,7 +57,7 @@ def read_tuned_parent(location: str, name: str | None = None) -> Adapter:
         quantize=None,
     )
     base = TunedBase(name or folder.location, folder.location, revision)
-    return Adapter({}, 0, 0, revision, setup, heads, base)
+    return Adapter({}, 0, 0, revision, setup, heads, base, value_head=values)
 
 
 def heads_of(folder: Storage) -> Weights:

@@ -57,15 +57,20 @@ class Sampling:
     """What the new steps of a method that samples report. It reads before the job is locked."""
 
     def __init__(self, plan: Plan, stored: Rollouts, new: Iterable[events.Event]) -> None:
-        self.replies = plan.optimizer.rows_per_step * plan.method_options.group_size
-        steps = plan.schedule.steps
-        most = min(max(_MAX_TRAJECTORIES // self.replies, 1), _MAX_DETAILED_STEPS)
-        stride = math.ceil(steps / most)
+        self._plan, self.is_graded = plan, plan.is_graded
+        most = min(max(_MAX_TRAJECTORIES // self.replies(1), 1), _MAX_DETAILED_STEPS)
+        stride = math.ceil(plan.schedule.steps / most)
         self.rollouts = {
             one.step: stored.of_step(one.step)
             for one in new
-            if isinstance(one, events.Stepped) and (one.step - 1) % stride == 0
+            if plan.is_graded and isinstance(one, events.Stepped) and (one.step - 1) % stride == 0
         }
+
+    def replies(self, step: int) -> int:
+        """Counts a step's replies. The last may have fewer prompts."""
+        plan, rows = self._plan, self._plan.optimizer.rows_per_step
+        left = plan.schedule.rows_seen - (step - 1) * rows
+        return max(min(rows, left), 1) * plan.method_options.group_size
 
 
 def record_step(journal: Journal, event: events.Stepped, sampling: Sampling | None) -> None:
@@ -89,7 +94,7 @@ def record_step(journal: Journal, event: events.Stepped, sampling: Sampling | No
         journal.event("metric", {"metricKind": f"{job.method}_step"} | point | event.metrics)
     if is_among(_MAX_DETAILED_STEPS):
         speed = f"{event.tokens / event.seconds:,.0f} tokens/s"
-        journal.log(f"Step {event.step:,}/{steps:,}  {_figures(event)}  {speed}")
+        journal.log(f"Step {event.step:,}/{steps:,}  {_figures(event, sampling)}  {speed}")
 
 
 def record_evaluation(journal: Journal, event: events.Evaluated) -> None:
@@ -125,9 +130,9 @@ def discard_lost(journal: Journal) -> None:
             row.type, row.data = DISCARDED, {"discarded": row.data}
 
 
-def _figures(event: events.Stepped) -> str:
+def _figures(event: events.Stepped, sampling: Sampling | None) -> str:
     own = event.metrics
-    if "updates" in own:  # the loss of a policy says little
+    if sampling and sampling.is_graded:  # whose loss says little
         reward = f"reward {own['meanReward']:.3f}" if "meanReward" in own else "no reward"
         return reward + "  no signal" * is_skipped(event)
     accuracy = f"  accuracy {own['preferenceAccuracy']:.0%}" if "preferenceAccuracy" in own else ""
@@ -137,12 +142,14 @@ def _figures(event: events.Stepped) -> str:
 def _policy_point(method: str, point: Json, own: Mapping[str, float], sampling: Sampling) -> Json:
     parts = {key: value for key, value in own.items() if key.startswith("reward/")}
     point = point | {key: own[key] for key in own if key not in parts} | _first_of(parts)
-    point |= {theirs: point[ours] for ours, theirs in _POLICY_KEYS.items() if ours in point}
-    written = round(own.get("replyTokens", 0) * sampling.replies)
+    renamed = {theirs: point[ours] for ours, theirs in _POLICY_KEYS.items() if ours in point}
+    point = renamed | point  # PPO's policyLoss is only a part of its loss
+    replies = sampling.replies(point["step"])
+    written = round(own.get("replyTokens", 0) * replies)
     return point | {
         "metricKind": "policy_optimization",
         "method": method,
-        "trajectoryCount": sampling.replies,
+        "trajectoryCount": replies,
         "inputTokens": max(point["tokens"] - written, 0),
         "outputTokens": written,
     }
@@ -152,7 +159,10 @@ def _record_chart_points(journal: Journal, event: events.Stepped, sampling: Samp
     values = event.metrics | {"loss": event.loss}
     if "rewardStd" in values:
         values["rewardVariance"] = values["rewardStd"] * values["rewardStd"]
-    values["validShare"] = 1 - values.get("graderErrors", 0) / sampling.replies
+    if sampling.is_graded:
+        values["validShare"] = 1 - values.get("graderErrors", 0) / sampling.replies(event.step)
+    if journal.job.method != "grpo":  # the others learn from groups of equal rewards too
+        values.pop("noSignalShare", None)
     for key, name in _CHARTS.items():
         if math.isfinite(value := values.get(key, math.nan)):
             journal.event(CHART_POINT, {"metricId": name, "step": event.step, "value": value})

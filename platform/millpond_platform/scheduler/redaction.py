@@ -20,9 +20,9 @@ from millpond_platform.system.storage import Storage
 
 DELETED = "[deleted]"
 _HOLDERS_OF_TEXTS = ("samples", "replies", "qualification", "rollout", "groups", "scoring", "rows")
-# A grader's error may quote the row that it failed on.
+# A grader's error or feedback may quote the row that it failed on.
 _TEXTS = {"prompt", "expected", "generated", "before", "after", "output", "text", "error"}
-_TEXTS |= {"graderError"}
+_TEXTS |= {"graderError", "feedback"}
 
 
 def redact_folder(folder: Storage, *, has_replies: bool) -> dict[str, bytes]:

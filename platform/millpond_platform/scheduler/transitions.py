@@ -138,7 +138,7 @@ def record_event(
                 metric_events.record_step(journal, event, sampling)
         case events.Evaluated():
             metric_events.record_evaluation(journal, event)
-        case events.Sampled() if not sampling:  # whose evaluations have the reward already
+        case events.Sampled() if not (sampling and sampling.is_graded):  # or Evaluated has it
             metric_events.record_graded_replies(journal, event)
         case events.Qualified():
             metric_events.record_qualification(journal, event.qualification)

@@ -48,7 +48,7 @@ class StrictModel(BaseModelPin):
     model_config = _NO_OTHER_KEYS
 
 
-class _Lora(Lora):
+class StrictLora(Lora):
     model_config = _NO_OTHER_KEYS
 
 
@@ -56,7 +56,7 @@ class _Optimizer(Optimizer):
     model_config = _NO_OTHER_KEYS
 
 
-class _Limits(ResourceLimits):
+class StrictLimits(ResourceLimits):
     model_config = _NO_OTHER_KEYS
 
 
@@ -91,25 +91,18 @@ class DpoRecipe(Wire):
     policy_model: StrictModel
     reference_model: StrictModel
     dataset: _PairDataset
-    lora: _Lora | None = None
+    lora: StrictLora | None = None
     loss: _DpoLoss
     optimizer: _Optimizer
     reference_logprobs: _ReferenceCache
-    resource_limits: _Limits
+    resource_limits: StrictLimits
     millpond: Json = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _can_be_run(self) -> Self:
         if not self.lora and self.parameterization == "lora":
             raise broken_rule("lora", "is missing. Add it", "invalid_recipe")
-        policy, reference = self.policy_model.model_dump(), self.reference_model.model_dump()
-        for key in ("tokenizerRevision", "chatTemplateHash", "id", "revision"):
-            if reference[key] != policy[key]:
-                rule = (
-                    f"must equal policyModel.{key}, which is {policy[key]!r}. The reference is "
-                    "always the model that training starts from"
-                )
-                raise broken_rule(f"referenceModel.{key}", rule, "invalid_recipe")
+        require_same_model(self.reference_model, self.policy_model, "referenceModel")
         return self
 
     def translated(self, at: str, notify: Notify) -> Json:
@@ -124,7 +117,7 @@ class DpoRecipe(Wire):
             "baseModel": self.policy_model.model_dump(),
             "dataset": pairs.model_dump(exclude={"max_pairs"})
             | {"maxExamples": pairs.max_pairs, "maxSequenceLength": length},
-            "lora": _without_dropout(self.lora, notify) if self.lora else {},
+            "lora": without_dropout(self.lora, notify) if self.lora else {},
             "millpond": with_options(self.millpond, options, "dataset.maxPairs", at),
         }
 
@@ -188,7 +181,7 @@ class RewardRecipe(Wire):
     preference_dataset_release: _Release
     processor_release: _Release
     input: _Input = _Input(kind="structured_text")
-    lora: _Lora
+    lora: StrictLora
     heads: _Heads
     loss: _RewardLoss
     optimizer: _RewardOptimizer
@@ -225,7 +218,7 @@ class RewardRecipe(Wire):
             "method": self.method,
             "baseModel": self.base_model.model_dump(exclude={"processor_revision"}),
             "dataset": {"maxExamples": limits.max_examples, "maxSequenceLength": MAX_TOKENS},
-            "lora": _without_dropout(self.lora, notify),
+            "lora": without_dropout(self.lora, notify),
             "optimizer": self.optimizer.model_dump(exclude={"checkpoint_every_steps"})
             | {"epochs": MAX_EPOCHS},  # so that maxSteps decides
             "resourceLimits": {"wallTimeMs": limits.wall_time_ms},
@@ -240,7 +233,20 @@ def read_recipe(kind: type[_Parsed], given: Json, at: str) -> _Parsed:
         raise RecipeError(f"{at}: {error}").at(f"recipe.{error.field}") from None
 
 
-def _without_dropout(lora: Lora, notify: Notify) -> Json:
+def require_same_model(
+    other: StrictModel,
+    policy: StrictModel,
+    field: str,
+    reason: str = "The reference is always the model that training starts from",
+) -> None:
+    given, due = other.model_dump(), policy.model_dump()
+    for key in ("tokenizerRevision", "chatTemplateHash", "id", "revision"):
+        if given[key] != due[key]:
+            rule = f"must equal policyModel.{key}, which is {due[key]!r}. {reason}"
+            raise broken_rule(f"{field}.{key}", rule, "invalid_recipe")
+
+
+def without_dropout(lora: Lora, notify: Notify) -> Json:
     if lora.dropout:
         notify(
             f"lora.dropout of {lora.dropout:g} is turned off, since it would make the scores that "

@@ -8,7 +8,14 @@ request and a field of the console's form: see `settings.py`.
 from functools import partial
 from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import Field, StrictBool, model_validator
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    StrictBool,
+    field_serializer,
+    model_validator,
+)
+from pydantic.alias_generators import to_snake
 
 from millpond_platform.common.documents import (
     Contract,
@@ -72,6 +79,8 @@ class Dataset(Contract):
     # Further limits on preference data, as the protocol's DPO recipe has them.
     max_prompt_tokens: _Tokens | None = omitted_at(None)
     max_completion_tokens: _Tokens | None = omitted_at(None)
+    # A budget of the protocol's PPO recipe, for the prompts of all replies together.
+    max_input_tokens: Annotated[Integer, Field(ge=1)] | None = omitted_at(None)
 
 
 class Lora(Contract):
@@ -207,10 +216,21 @@ class Recipe(Contract):
         matching = [PatternGrader(name="answer", pattern=pattern)] if pattern else []
         return (*self.millpond.graders, *matching)
 
+    @field_serializer("millpond", mode="wrap")
+    def _keep_choices(self, own: RunOptions, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        return dump(own) | self._chosen_by_method()  # a return type would hide it from OpenAPI
+
+    def _chosen_by_method(self) -> dict[str, Any]:
+        """Returns the settings that must be written out, or the method's defaults would return."""
+        info = METHODS[self.method]
+        keys = (*info.defaults, *["samples"] * info.samples)
+        return {key: getattr(self.millpond, to_snake(key)) for key in keys}
+
     def for_submission(self) -> dict[str, Any]:
         """Returns the JSON of a `ProtocolRecipe` that means the same."""
         document = self.model_dump(mode="json")
         document["millpond"] = self.millpond.model_dump(mode="json", exclude_defaults=True)
+        document["millpond"] |= self._chosen_by_method()
         if self.graders:  # with their kinds, and with a 0 that is then no longer the default
             document["millpond"] |= self.millpond.model_dump(mode="json", include=_WITH_GRADERS)
         if self.dataset.max_examples > _MAX_PROTOCOL_EXAMPLES:

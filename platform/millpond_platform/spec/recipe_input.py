@@ -23,7 +23,7 @@ from millpond_platform.spec.recipe import (
 )
 from millpond_platform.spec.recipe_keys import LABELS, unknown_keys
 from millpond_platform.spec.recipe_rules import require_consistent
-from millpond_platform.spec.rft_recipe import EXACT_ANSWER_GRADER
+from millpond_platform.spec.rollout_recipes import EXACT_ANSWER_GRADER
 from millpond_platform.spec.settings import SETTINGS, sections_of, setting_at
 from millpond_platform.spec.translation import in_own_layout
 

@@ -1,4 +1,4 @@
-"""The sections of `openpond.rftRecipe.v1`, with that protocol's bounds and defaults."""
+"""The sections of `openpond.rftRecipe.v1`, and the block that PPO's recipe shares with it."""
 
 from typing import Annotated, Any, Literal
 
@@ -12,6 +12,7 @@ _Count = Annotated[Integer, Field(ge=1, le=100_000)]
 _Budget = Annotated[Integer, Field(ge=1, le=1_000_000)]
 _Epsilon = Annotated[Number, Field(gt=0, le=0.01)]
 _Beta = Annotated[Number, Field(gt=0, lt=1)]
+_KlWeight = Annotated[Number, Field(ge=0, le=1_000)]
 _Strategy = Literal["stable_hash_top_n", "rft_easy_curriculum_v1"]
 LossName = Literal["grpo", "dapo", "gspo-token"]
 
@@ -31,12 +32,14 @@ class PromptDataset(Wire):
 class Sampler(Wire):
     temperature: Annotated[Number, Field(ge=0, le=2)]
     top_p: Annotated[Number, Field(gt=0, le=1)]
-    max_output_tokens: Annotated[Integer, Field(ge=1, le=8_192)]
-    max_turns: Annotated[Integer, Field(ge=1, le=100)]
-    concurrency: Annotated[Integer, Field(ge=1, le=32)]
+    max_output_tokens: Annotated[Integer, Field(ge=1, le=MAX_TOKENS)]
+    max_turns: Annotated[Integer, Field(ge=1, le=1_000)]
+    concurrency: Annotated[Integer, Field(ge=1, le=1_000)]
 
 
 class RolloutSettings(Sampler):
+    max_output_tokens: Annotated[Integer, Field(ge=1, le=8_192)]
+    concurrency: Annotated[Integer, Field(ge=1, le=32)]
     group_size: Annotated[Integer, Field(ge=2, le=64)]
     seed: Integer
 
@@ -65,7 +68,7 @@ class PolicyOptimizer(Update):
 
 class Loss(Wire):
     method: LossName = "grpo"
-    kl_beta: Annotated[Number, Field(ge=0, le=1_000)] | None = None
+    kl_beta: _KlWeight | None = None
 
 
 class GraderNames(Wire):
@@ -118,7 +121,7 @@ class _Environment(Wire):
 
 
 class _Kl(Wire):
-    coefficient: Amount | None
+    coefficient: _KlWeight | None
     reference_constraint: Literal["fixed_reference"]
 
 
@@ -140,7 +143,7 @@ class _SharedOptimizer(Update):
 
 
 class SharedBlock(Wire):
-    """`policyOptimization`. It adds budgets, and the rest repeats the recipe."""
+    """`policyOptimization`, without the `optimizer` that is each method's own."""
 
     schema_version: Literal["openpond.policyOptimization.v1"]
     policy_model: StrictModel
@@ -151,10 +154,15 @@ class SharedBlock(Wire):
     reward: GraderNames
     kl: _Kl
     budgets: _Budgets
-    optimizer: _SharedOptimizer
     checkpoint_every_steps: Positive
     seed: Integer
     evaluation_split: Literal["frozen_eval"]
+
+
+class GrpoBlock(SharedBlock):
+    """It adds budgets, and the rest repeats the recipe."""
+
+    optimizer: _SharedOptimizer
 
 
 # Each path in the shared block, with the one in the recipe that it repeats.

@@ -3,15 +3,11 @@
 There a step is one prompt's group, which is trained `iterations` times.
 """
 
-from functools import reduce
-from operator import getitem
-from typing import Annotated, Any, Final, Literal, Self
+from typing import Annotated, Final, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from millpond_platform.common.documents import Contract, Integer, Wire, broken_rule
-from millpond_platform.common.errors import RecipeError
-from millpond_platform.common.messages import say
+from millpond_platform.common.documents import Contract, Integer, broken_rule
 from millpond_platform.common.text import counted
 from millpond_platform.spec import rft_parts as parts
 from millpond_platform.spec.protocol_recipes import (
@@ -23,27 +19,10 @@ from millpond_platform.spec.protocol_recipes import (
     with_options,
 )
 from millpond_platform.spec.recipe import OWN_RECIPE, Parameterization
+from millpond_platform.spec.rollout_recipes import BUDGETS, CONSTANT_RATE, RolloutRecipe
 
 RFT_RECIPE: Final = "openpond.rftRecipe.v1"
-_NO_TOOLS, _EXACT_ANSWERS = "no-tools-v1", "dataset-exact-answer"
-# The reward of that environment, where nothing else gives one.
-EXACT_ANSWER_GRADER: Final[Json] = {
-    "kind": "openpond",
-    "name": _EXACT_ANSWERS,
-    "definition": {
-        "graders": [
-            {
-                "id": _EXACT_ANSWERS,
-                "kind": "content",
-                "rewardEligible": True,
-                "config": {"operator": "final_answer_equals_expected"},
-            }
-        ]
-    },
-}
-_CONSTANT_RATE = {"lrSchedule": "constant", "warmupRatio": 0}
 _OWN_LOSSES = ("dr_grpo", "cispo")  # which loss.method has no name for
-_LEAST_TEMPERATURE = 0.01
 _WIDE_FOR_GSPO = 0.01
 
 
@@ -55,7 +34,13 @@ class _Options(Contract):
     prompts_per_step: Annotated[Integer, Field(ge=1, le=10_000)] = 1
 
 
-class RftRecipe(Wire):
+class RftRecipe(RolloutRecipe):
+    sampler_at = "rollout"
+    dataset_at = "dataset"
+    environment_at = "reward.environmentId"
+    tools_at = "reward.toolContractHash"
+    preference_at = "reward.learnedPreference"
+
     schema_version: Literal["openpond.rftRecipe.v1"]
     method: Literal["grpo"]
     parameterization: Parameterization
@@ -67,75 +52,23 @@ class RftRecipe(Wire):
     loss: parts.Loss = parts.Loss()
     reward: parts.Reward
     resource_limits: parts.Limits
-    policy_optimization: parts.SharedBlock | None = None
+    policy_optimization: parts.GrpoBlock | None = None
     continuation: parts.Continuation | None = None
     millpond: _Options = _Options()
 
     @model_validator(mode="after")
     def _can_be_run(self) -> Self:
-        for field, is_broken, rule in [
-            ("lora", not self.lora and self.parameterization == "lora", "is missing. Add it"),
-            (
-                "rollout.maxTurns",
-                self.rollout.max_turns > 1,
-                "must be 1, since Millpond runs no environment of several turns",
-            ),
-            (
-                "rollout.temperature",
-                self.rollout.temperature < _LEAST_TEMPERATURE,
-                f"must be at least {_LEAST_TEMPERATURE}, or all replies in a group are the same",
-            ),
-            (
-                "dataset.selectionStrategy",
-                self.dataset.selection_strategy != "stable_hash_top_n",
-                "is a curriculum, which Millpond does not have. Use stable_hash_top_n",
-            ),
-        ]:
-            if is_broken:
-                raise broken_rule(field, rule, "invalid_recipe")
-        for field, steps in self._step_limits().items():
-            if not steps:
-                raise broken_rule(field, "is too low for one step. Raise it", "invalid_recipe")
+        self._require_runnable(self._step_limits())
         return self
 
     @model_validator(mode="after")
     def _shared_block_agrees(self) -> Self:
-        document = self.wire()
         for there, here in parts.REPEATED.items() if self.policy_optimization else ():
             field = f"policyOptimization.{there}"
-            if (_at(document, field) or 0) != ((wanted := _at(document, here)) or 0):
+            if (self.value(field) or 0) != ((wanted := self.value(here)) or 0):
                 rule = f"must equal {here}, which is {wanted!r:.300}"
                 raise broken_rule(field, rule, "invalid_recipe")
         return self
-
-    @property
-    def most_usd(self) -> float | None:
-        shared = self.policy_optimization
-        return shared.budgets.maximum_cost_usd if shared else None
-
-    def require_no_tools(self, at: str) -> None:
-        """Refuses a tool contract, where there is no bundle to show that it is empty."""
-        if self.reward.tool_contract_hash != _NO_TOOLS:
-            raise RecipeError(
-                f"{at}: reward.toolContractHash names a tool contract, and Millpond runs no "
-                f"tool-using environment. If the task needs no tools, give {_NO_TOOLS}."
-            ).at("recipe.reward.toolContractHash")
-
-    def require_no_submission_needed(self, at: str, notify: Notify) -> None:
-        """Refuses or notes what only a submission to OpenPond's routes can honour."""
-        self.require_no_tools(at)
-        if self.continuation:
-            fix = say("Remove it, and name the parent with {--from}.")
-            message = f"{at}: continuation works only in a submission. " + fix
-            raise RecipeError(message).at("recipe.continuation")
-        if self.reward.learned_preference:
-            fix = say("Remove it, and name the reward model with {--reward-model}.")
-            message = f"{at}: reward.learnedPreference works only in a submission. " + fix
-            raise RecipeError(message).at("recipe.reward.learnedPreference")
-        if self.most_usd is not None:
-            notify(
-                "policyOptimization.budgets.maximumCostUsd caps only a submission, not this run."
-            )
 
     def translated(self, at: str, notify: Notify) -> Json:
         rollout, rows, limits = self.rollout, self.dataset, self.resource_limits
@@ -171,7 +104,7 @@ class RftRecipe(Wire):
             "resourceLimits.maxRollouts": self.resource_limits.max_rollouts // replies,
         }
         if shared := self.policy_optimization:
-            budgets, at = shared.budgets, "policyOptimization.budgets"
+            budgets, at = shared.budgets, BUDGETS
             limits |= {
                 f"{at}.maxRollouts": budgets.max_rollouts // replies,
                 f"{at}.maxEnvironmentExecutions": budgets.max_environment_executions // replies,
@@ -186,7 +119,7 @@ class RftRecipe(Wire):
         return steps
 
     def _options(self, at: str, notify: Notify) -> Json:
-        own, document = dict(self.millpond.model_extra or {}), self.wire()
+        own = self._own_options(notify)
         paths = {
             "groupSize": "rollout.groupSize",
             "maxNewTokens": "rollout.maxOutputTokens",
@@ -203,14 +136,10 @@ class RftRecipe(Wire):
         }
         if self.policy_optimization:
             paths["checkpointEvery"] = "policyOptimization.checkpointEverySteps"
-        options = {key: (path, _at(document, path) or 0) for key, path in paths.items()}
+        options = {key: (path, self.value(path) or 0) for key, path in paths.items()}
         if own.get("grpoLoss") not in _OWN_LOSSES:
             options["grpoLoss"] = ("loss.method", self.loss.method.removesuffix("-token"))
-        has_reward = own.get("graders") or own.get("answerRegex")
-        if self.reward.environment_id == _EXACT_ANSWERS and not has_reward:
-            notify("Unless you give a grader, the reward is 1 for the row's expected final answer.")
-            own["graders"] = [EXACT_ANSWER_GRADER]
-        return _CONSTANT_RATE | with_options(own, options, "dataset.maxExamples", at)
+        return CONSTANT_RATE | with_options(own, options, "dataset.maxExamples", at)
 
     def _note_unused(self, notify: Notify) -> None:
         optimizer, shared = self.optimizer, self.policy_optimization
@@ -237,7 +166,3 @@ class RftRecipe(Wire):
                 f"Under gspo-token, a clipRange of {optimizer.clip_range:g} will hardly ever clip. "
                 "GSPO's paper uses 0.0003."
             )
-
-
-def _at(document: Json, path: str) -> Any:
-    return reduce(getitem, path.split("."), document)

@@ -62,8 +62,8 @@ def test_each_field_that_cannot_be_honoured_is_refused_by_name(pond, tiny):
         ({"job.recipe.millpond": {"zeroo": 1}}, 422, "invalid_recipe", "job.recipe.millpond.zeroo"),
         ({"job.baseModel.revision": None}, 422, "invalid_request", "job.baseModel.revision"),
         ({"job.baseModel.modelId": "other/one"}, 422, "invalid_request", "job.baseModel.modelId"),
-        ({"job.recipe.method": "dpo"}, 422, "unsupported_method", "job.recipe.method"),
-        ({"job.recipe.method": "grpo"}, 422, "unsupported_method", "job.recipe.method"),
+        ({"job.recipe.method": "dpo"}, 422, "invalid_recipe", "job.recipe.method"),
+        ({"job.recipe.method": "ppo"}, 422, "invalid_recipe", "job.recipe.method"),
         ({"job.recipe.parameterization": "full"}, 422, "invalid_recipe", "job.recipe.lora.rank"),
         ({"job.recipe.millpond": {"beta": 1}}, 422, "invalid_recipe", "job.recipe.millpond.beta"),
         (

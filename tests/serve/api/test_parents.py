@@ -3,7 +3,9 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from millpond.parents import adapter_folder
 from millpond_platform.common.data_files import DataPaths
@@ -59,6 +61,30 @@ def stage(tiny_model, sums):
 def test_the_rows_are_tokenised_as_the_parents_were(parent, stage):
     folder, plan = parent
     assert (setup_of(stage(folder)), stage(folder).train) == (setup_of(plan), plan.train)
+
+
+def test_a_value_head_goes_only_to_ppo_and_into_no_merged_model(
+    tiny_model, sums, stage, millpond, tmp_path
+):
+    plan = prepare(tiny_model, sums, rank=4)[1].plan
+    template = (tiny_model / "chat_template.jinja").read_text()
+    folder = save_random_adapter(tmp_path / "ppo", plan, template, 0)
+    ppo = {"method": "ppo", "answer_regex": r"\d+", "max_new_tokens": 8}
+    before = [stage(folder, **flags).parent for flags in ({}, ppo)]
+    width = json.loads((tiny_model / "config.json").read_text())["hidden_size"]
+    head = {"value_head.weight": np.ones((1, width), np.float32)}
+    save_file(head, folder / "value_head.safetensors")
+    assert stage(folder).parent == before[0]
+    assert stage(folder, **ppo).parent.sha256 != before[1].sha256
+
+    (folder / "generation_config.json").write_text(
+        json.dumps({"eos_token_id": plan.stop_token_ids})
+    )
+    shutil.copy(tiny_model / "tokenizer_config.json", folder)
+    for name, flags in (("adapter", []), ("merged", ["--merged"])):
+        status, _, said = millpond("export", folder, "--out", tmp_path / name, *flags)
+        assert status == 0, said
+        assert (tmp_path / name / "value_head.safetensors").exists() == (name == "adapter")
 
 
 def test_what_the_user_gives_comes_first(parent, stage, tiny_model, sums):

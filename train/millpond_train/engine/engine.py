@@ -30,6 +30,7 @@ from millpond_platform.runs.tensor_files import Streamed, Weights, in_memory, st
 from millpond_platform.spec.execution import STEP_VERSION, Execution
 from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.schedule import AdamParams
+from millpond_platform.spec.targets import VALUE_HEAD
 from millpond_train.engine import deepspeed_internals, sharded_state, zero
 from millpond_train.engine.faults import is_out_of_memory
 from millpond_train.engine.optimizer import Optimizer
@@ -115,6 +116,8 @@ class DeepSpeedEngine:
     def _start_from(self, plan: Plan, parent: Weights) -> None:
         """Puts into the trained weights what they take from the parent."""
         start = {name: parent[name] for name in plan.heads if name in parent}
+        if VALUE_HEAD in parent:
+            start[VALUE_HEAD] = parent[VALUE_HEAD] / plan.value_gain
         if plan.parent and plan.parent.mode == "shared":
             start |= scaled(only_lora(parent), 1 / plan.scaling)
         if folds := plan.is_full and parent:

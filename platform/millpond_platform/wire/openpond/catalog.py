@@ -55,7 +55,7 @@ class Capabilities(Document):
     methods: tuple[str, ...] = tuple(METHODS)
     execution_modes: tuple[str, ...] = ("training", "qualification")
     policy_lora: dict[str, Any]
-    placements: tuple[str, ...] = ("local", "remote")  # of rollouts. GRPO takes only remote
+    placements: tuple[str, ...] = ("local", "remote")  # a method that samples takes only remote
     controls: Controls = Controls()
     estimates: dict[str, str]
     limits: Limits = Limits()

@@ -29,6 +29,15 @@ class PreferenceSignal(Contract):
         return self
 
 
+class ReplySignal(Contract):
+    """A demonstration, a correction or feedback, as far as a distillation reads it."""
+
+    task_id: Id | None = None
+    approved: StrictBool = True
+    response: Annotated[StrictStr, between(0, 200_000)] | None = None
+    corrected: Annotated[StrictStr, between(0, 200_000)] | None = None
+
+
 class _Repeated(Wire):
     """A part that the `scorer` output repeats whole."""
 

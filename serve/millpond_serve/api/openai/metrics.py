@@ -31,6 +31,8 @@ def metrics_of(data: Mapping[str, Any]) -> dict[str, Any]:
     step = {"step": data["step"]}
     if "metricKind" in data:
         own = {f"train_{_named(key)}": data[key] for key in METHOD_METRICS if key in data}
+        if data.get("method") != "ppo":  # where it only repeats the loss
+            own.pop("train_policy_loss", None)
         return step | {"total_steps": data["maxSteps"], "train_loss": data["loss"]} | own
     if data["metricId"] == "held_out_accuracy":
         return step | {"valid_preference_accuracy": data["value"]}

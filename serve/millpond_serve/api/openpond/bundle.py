@@ -10,6 +10,7 @@ from millpond_platform.common.documents import UNLESS_USED, Document, Ref, Versi
 from millpond_platform.common.errors import RequestError
 from millpond_platform.common.hashes import canonical_hash, release_hash, sha256
 from millpond_platform.common.parsing import parse_json
+from millpond_platform.spec.methods import DISTILLING, SAMPLING
 from millpond_platform.system.storage import Storage
 from millpond_platform.wire.openpond.bundle import (
     ArtifactKind,
@@ -31,12 +32,12 @@ from millpond_serve.api.openpond.environment import (
     with_system_prompt,
 )
 from millpond_serve.api.openpond.reward_dataset import RewardContents, open_dataset
-from millpond_serve.api.openpond.signals import pairs_in
+from millpond_serve.api.openpond.signals import SHOWN_A_REPLY, pairs_in, targets_in
 
 TRAIN_FILE, EVALUATION_FILE = "dataset/train.json", "evaluation-source.json"
 QUALIFICATION_FILE = "dataset/qualification.json"
 _CODE = "invalid_bundle"
-_ON_PAIRS = ("dpo", "kto", "reward_model")
+ON_PAIRS = ("dpo", "kto", "reward_model")
 _FILES = "payload.resolvedBundle.files"
 
 
@@ -49,7 +50,7 @@ class Contents(Document):
     rows: dict[str, int]
     held_out_without_target: int
     grading: Annotated[BundledGraders | None, UNLESS_USED] = None
-    has_prompts: Annotated[bool, UNLESS_USED] = False  # it was read for GRPO
+    has_prompts: Annotated[bool, UNLESS_USED] = False  # it was read for a method that samples
     is_qualification: Annotated[bool, UNLESS_USED] = False
     # Where the bundle's recipe learns from preferences, the rows are its signals' pairs.
     has_pairs: Annotated[bool, UNLESS_USED] = False
@@ -93,21 +94,31 @@ def open_bundle(raw: Any, source_manifest: Ref) -> tuple[Contents, dict[str, byt
     held_out, evaluation = _held_out(files.get(EVALUATION_FILE), payload)
     _verify_isolation(train, held_out)
 
-    if has_prompts := payload.recipe.get("method") == "grpo":
+    method = payload.recipe.get("method")
+    if has_prompts := method in SAMPLING:
         require_plain_environment(files, payload.manifest)
     system = system_prompt_in(files) if has_prompts else ""
+    notes: tuple[str, ...] = ()
+    if method in DISTILLING:
+        targets, notes = targets_in(files, {task.id for task in (*train, *held_out)}, method)
+        train, held_out = (
+            [_with_target(one, targets) for one in side] for side in (train, held_out)
+        )
+    needs_targets = not has_prompts or method in SHOWN_A_REPLY
 
     def line(task: Task, split: str) -> str:
-        is_kept = task.split == split and (split == "train" or has_prompts or _has_target(task))
+        is_kept = task.split == split and (
+            split == "train" or not needs_targets or _has_target(task)
+        )
         return json.dumps(with_system_prompt(task.wire(), system)) if is_kept else ""
 
     def lines(tasks: list[Task], split: str) -> list[str]:
         return [line(task, split) for task in tasks]
 
-    if has_pairs := payload.recipe.get("method") in _ON_PAIRS:
+    if has_pairs := method in ON_PAIRS:
         splits, notes = pairs_in(files, {task.id: task.split for task in (*train, *held_out)})
     else:
-        splits, notes = {"train": lines(train, "train")}, ()
+        splits = {"train": lines(train, "train")}
         splits |= {split: lines(held_out, split) for split in ("validation", "frozen_eval")}
     contents = Contents(
         manifest=payload.manifest,
@@ -115,7 +126,7 @@ def open_bundle(raw: Any, source_manifest: Ref) -> tuple[Contents, dict[str, byt
         evaluation=evaluation,
         rows={split: sum(map(bool, rows)) for split, rows in splits.items()},
         held_out_without_target=0
-        if has_pairs or has_prompts
+        if has_pairs or not needs_targets
         else sum(not _has_target(one) for one in held_out),
         grading=graders_in(files, [task.wire() for task in (*train, *held_out)]),
         has_prompts=has_prompts,
@@ -277,6 +288,17 @@ def _verify_isolation(train: list[Task], held_out: list[Task]) -> None:
             if not is_trained and task.cluster_key in trained_clusters:
                 rule = f"is {task.cluster_key!r:.80}, as is a training row's. Keep it on one side"
                 raise _fault(f"{at}.clusterKey", rule)
+
+
+def _with_target(task: Task, targets: dict[str, str]) -> Task:
+    """Puts a signal's reply where a reviewed batch has its target, unless the task has that."""
+    metadata = (task.model_extra or {}).get("metadata") or {}
+    admission = (metadata.get("admission") or {}) if isinstance(metadata, dict) else None
+    if task.id not in targets or not isinstance(admission, dict):  # reading it names the fault
+        return task
+    target = admission.get("supervisedTarget") or {"text": targets[task.id]}
+    own = metadata | {"admission": admission | {"supervisedTarget": target}}
+    return task.model_copy(update={"metadata": own})
 
 
 def _has_target(task: Task) -> bool:

@@ -19,7 +19,7 @@ _MAX_BYTES = 4 << 20  # since every job keeps its own copy
 
 
 class BundledGraders(Document):
-    """A fault refuses no bundle, since only GRPO cannot do without graders."""
+    """A fault refuses no bundle, since most methods can do without graders."""
 
     graders: OpenPondGraders | None = None
     hashes: tuple[str, ...] = ()  # of the set, and as older builders have it, of its first grader

@@ -10,6 +10,8 @@ from millpond_platform.common.documents import Ref
 from millpond_platform.common.errors import NotFoundError, RecipeError, RequestError
 from millpond_platform.common.text import counted
 from millpond_platform.spec.job import DataFile, JobData
+from millpond_platform.spec.methods import METHODS, SAMPLING
+from millpond_platform.spec.ppo_recipe import PPO_RECIPE
 from millpond_platform.spec.protocol_recipes import DPO_RECIPE, MAX_EPOCHS, RewardRecipe
 from millpond_platform.spec.recipe import Recipe
 from millpond_platform.spec.scorer import ScorerRequest
@@ -23,6 +25,7 @@ from millpond_platform.wire.openpond.submission import (
 )
 from millpond_serve.api.openpond.bundle import (
     EVALUATION_FILE,
+    ON_PAIRS,
     QUALIFICATION_FILE,
     TRAIN_FILE,
     Contents,
@@ -75,15 +78,16 @@ def policy_rows(
         )
     verify_submission(contents, submission, job)
     _require_no_uploads(recipe)
-    is_grpo = recipe.method == "grpo"
-    if (contents.has_prompts, contents.has_pairs) != (
-        is_grpo,
-        not is_grpo and recipe.method != "sft",
-    ):
+    due = (recipe.method in SAMPLING, recipe.method in ON_PAIRS)
+    if (contents.has_prompts, contents.has_pairs) != due:
         message = "The bundle was staged before this method was offered. Stage it with a new key."
         raise RequestError("bundle_mismatch", message, "source.harnessRunManifest")
-    if job.recipe.schema_version == DPO_RECIPE and not contents.frozen_tasks:
-        message = f"DPO needs a frozen_eval split, and {EVALUATION_FILE} has no such task. Add one."
+    needs_frozen = job.recipe.schema_version in (DPO_RECIPE, PPO_RECIPE) and not job.execution_mode
+    if needs_frozen and not contents.frozen_tasks:
+        message = (
+            f"{METHODS[recipe.method].title} needs a frozen_eval split, and {EVALUATION_FILE} has "
+            "no such task. Add one."
+        )
         raise RequestError("invalid_bundle", message, "source.evaluation")
     return _bundled_rows(recipe, contents)
 

@@ -8,9 +8,10 @@ from millpond_platform.common.errors import RequestError
 from millpond_platform.common.units import usd
 from millpond_platform.scheduler.service import Service
 from millpond_platform.spec.job import DataFile
-from millpond_platform.spec.protocol_recipes import Json, Notify, read_recipe
+from millpond_platform.spec.protocol_recipes import Json, Notify
 from millpond_platform.spec.rft_parts import Continuation
-from millpond_platform.spec.rft_recipe import RFT_RECIPE, RftRecipe
+from millpond_platform.spec.rft_recipe import RftRecipe
+from millpond_platform.spec.translation import rollout_recipe
 from millpond_platform.store.tables import OutputRow
 from millpond_platform.wire.openpond.submission import LearnedReward, PolicyRequest, Submission
 from millpond_serve.api.openpond import recipes
@@ -25,18 +26,17 @@ def policy_job(
     service: Service, team: str, submission: Submission, job: PolicyRequest, notify: Notify
 ) -> tuple[Rows, float]:
     """Returns the job's rows, and its cap, which the recipe may set below the budget."""
-    is_rft = job.recipe.schema_version == RFT_RECIPE
-    asked = read_recipe(RftRecipe, job.recipe.wire(), recipes.AT) if is_rft else None
+    asked = rollout_recipe(job.recipe.wire(), recipes.AT)
     with service.database.reading() as session:
         contents = staged_contents(session, team, submission.source)
         graders = graders_of(session, team, job, contents.grading if contents else None, notify)
-        if asked and asked.reward.learned_preference:
-            _require_learned_reward(job)
+        if asked and asked.value(asked.preference_at):
+            _require_learned_reward(job, f"{recipes.AT}.{asked.preference_at}")
         recipe = recipes.policy_recipe(job, graders, service.settings, notify)
         rows = policy_rows(session, team, submission, job, recipe, contents)
         if asked and not contents:
             asked.require_no_tools(recipes.AT)
-        continuation = asked.continuation if asked else None
+        continuation = asked.continuation if isinstance(asked, RftRecipe) else None
         if parent := _parent(session, team, submission, job, continuation):
             rows = rows._replace(data=rows.data.model_copy(update={"parent": parent}))
     if continuation and continuation.optimizer_mode == "continue":
@@ -48,9 +48,8 @@ def policy_job(
     return rows, cap
 
 
-def _require_learned_reward(job: PolicyRequest) -> None:
+def _require_learned_reward(job: PolicyRequest, field: str) -> None:
     if not isinstance(job.reward_source, LearnedReward):
-        field = "job.recipe.reward.learnedPreference"
         message = f"{field} needs a job.rewardSource of the kind learned_reward. Change either."
         raise RequestError("invalid_request", message, field)
 

@@ -5,15 +5,14 @@ from typing import Any
 
 from millpond_platform.common.documents import parse
 from millpond_platform.common.errors import InputError, RequestError
-from millpond_platform.spec.protocol_recipes import Notify, read_recipe
+from millpond_platform.spec.protocol_recipes import Notify
 from millpond_platform.spec.recipe import BaseModelPin, Recipe
 from millpond_platform.spec.recipe_input import complete_recipe, require_room_to_start
-from millpond_platform.spec.rft_recipe import EXACT_ANSWER_GRADER, RFT_RECIPE, RftRecipe
-from millpond_platform.spec.translation import in_own_layout
+from millpond_platform.spec.translation import in_own_layout, rollout_recipe
 from millpond_platform.system.settings import ServiceSettings
 from millpond_platform.wire.openpond.project import ProjectContent
 from millpond_platform.wire.openpond.submission import BaseModelPreference
-from millpond_serve.api.openpond.recipes import require_method, require_supported
+from millpond_serve.api.openpond.recipes import require_supported
 
 SETUP = "project.trainingSetup"
 
@@ -21,7 +20,11 @@ SETUP = "project.trainingSetup"
 def model_of(project: ProjectContent, settings: ServiceSettings) -> BaseModelPreference | None:
     recipe = project.training_setup.recipe
     match recipe.wire() if recipe and not project.base_model else None:
-        case {"baseModel": {"id": str(name)}} | {"policyModel": {"id": str(name)}}:
+        case (
+            {"baseModel": {"id": str(name)}}
+            | {"policyModel": {"id": str(name)}}
+            | {"policyOptimization": {"policyModel": {"id": str(name)}}}
+        ):
             with suppress(RequestError):  # the recipe's own check then names the fault
                 return BaseModelPreference.of(name, name in settings.local_models)
     return project.base_model
@@ -36,11 +39,9 @@ def recipe_of(
 ) -> Recipe:
     """Returns the recipe, completed by the protocol's defaults and then by Millpond's.
 
-    A project that is only saved may get its graders, its environment and its parent from a
+    A project that is only saved may get its graders, teacher, environment and parent from a
     submission later."""
     setup, at, field = project.training_setup, f"{SETUP}.recipe", f"{SETUP}.method"
-    if setup.method:
-        require_method(setup.method, field)
     if setup.recipe:
         require_supported(setup.recipe, at)
         if setup.method not in (None, setup.recipe.method):
@@ -48,15 +49,14 @@ def recipe_of(
             raise RequestError("invalid_request", message, field)
     try:
         given = setup.recipe.wire() if setup.recipe else {}
-        if is_for_saving and given.get("schemaVersion") == RFT_RECIPE:
-            given = read_recipe(RftRecipe, given, at).translated(at, notify)
+        if is_for_saving and (asked := rollout_recipe(given, at)):
+            given = asked.translated(at, notify)
         given = in_own_layout(given, at, notify)
         name = model.model_id if model else None if "baseModel" in given else "not chosen yet"
         flags: dict[str, Any] = {"model": name, "method": setup.method}
-        match is_for_saving and (setup.method or given.get("method")), given.get("millpond"):
-            case "grpo", own if not isinstance(own, dict) or not own.get("graders"):
-                flags["graders"] = [EXACT_ANSWER_GRADER]
-        recipe = complete_recipe(given, at, flags, lambda _: None, is_openpond=bool(given))
+        recipe = complete_recipe(
+            given, at, flags, lambda _: None, is_openpond=bool(given), is_check=is_for_saving
+        )
         require_room_to_start(recipe)
     except InputError as error:
         raise error.at(f"{SETUP}.{error.field or 'recipe'}") from None

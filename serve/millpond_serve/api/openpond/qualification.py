@@ -3,6 +3,7 @@
 import re
 
 from millpond_platform.common.errors import RequestError
+from millpond_platform.spec.methods import METHODS
 from millpond_platform.wire.openpond.submission import (
     DeterministicReward,
     PolicyRequest,
@@ -14,8 +15,8 @@ _REVISION, _HASH = re.compile("[0-9a-f]{40,64}"), re.compile("[0-9a-f]{64}")
 
 
 def require_qualifiable(submission: Submission, job: PolicyRequest) -> None:
-    if job.recipe.method != "grpo":
-        message = "job.executionMode is for GRPO. Remove it, or change the recipe."
+    if not METHODS[job.recipe.method].is_graded:
+        message = "job.executionMode is for GRPO, PPO and SDPO. Remove it, or change the recipe."
         raise RequestError("unsupported_execution_mode", message, "job.executionMode")
     model, exact = job.base_model, "40 to 64 hex digits"
     required = {asked.id for asked in submission.requested_capabilities if asked.required}

@@ -7,12 +7,12 @@ from millpond_platform.common.errors import RequestError
 from millpond_platform.spec.grader_input import in_own_form
 from millpond_platform.spec.graders import Grader
 from millpond_platform.spec.methods import METHODS
+from millpond_platform.spec.ppo_recipe import PPO_RECIPE
 from millpond_platform.spec.protocol_recipes import (
     DPO_RECIPE,
     Json,
     Notify,
     RewardRecipe,
-    read_recipe,
 )
 from millpond_platform.spec.recipe import OWN_RECIPE, SFT_RECIPE, ProtocolRecipe, Recipe
 from millpond_platform.spec.recipe_input import (
@@ -23,7 +23,8 @@ from millpond_platform.spec.recipe_input import (
     require_room_to_start,
 )
 from millpond_platform.spec.recipe_rules import require_consistent
-from millpond_platform.spec.rft_recipe import RFT_RECIPE, RftRecipe
+from millpond_platform.spec.rft_recipe import RFT_RECIPE
+from millpond_platform.spec.translation import PLACEHOLDER, rollout_recipe
 from millpond_platform.system.settings import ServiceSettings
 from millpond_platform.wire.openpond.managed_recipe import ManagedSftRecipe
 from millpond_platform.wire.openpond.submission import (
@@ -34,7 +35,8 @@ from millpond_platform.wire.openpond.submission import (
 )
 
 AT = "job.recipe"
-_METHOD_OF = {SFT_RECIPE: "sft", DPO_RECIPE: "dpo", RFT_RECIPE: "grpo"}
+_METHOD_OF = {SFT_RECIPE: "sft", DPO_RECIPE: "dpo", RFT_RECIPE: "grpo", PPO_RECIPE: "ppo"}
+_MODEL_KEYS = {DPO_RECIPE: "policyModel", PPO_RECIPE: "policyOptimization.policyModel"}
 
 
 def policy_recipe(
@@ -45,8 +47,8 @@ def policy_recipe(
 ) -> Recipe:
     """Returns the recipe, with the graders of the job's `rewardSource` after any of its own."""
     given, version = with_graders(job.recipe.wire(), graders), job.recipe.schema_version
-    if version == RFT_RECIPE:
-        given = read_recipe(RftRecipe, given, AT).translated(AT, notify)
+    if asked := rollout_recipe(given, AT):
+        given = asked.translated(AT, notify)
     if job.execution_mode and isinstance(own := given.get("millpond") or {}, dict):
         given["millpond"] = own | {"qualifyGroups": 1, "samples": 0}
     if version == SFT_RECIPE and job.recipe.parameterization == "lora":  # which has no defaults
@@ -57,8 +59,7 @@ def policy_recipe(
         require_consistent(recipe)
     else:
         recipe = complete_recipe(given, AT, {}, notify, is_openpond=True)
-        key = "policyModel" if version == DPO_RECIPE else "baseModel"
-        _require_same_model(job.base_model, recipe, key)
+        _require_same_model(job.base_model, recipe, _MODEL_KEYS.get(version, "baseModel"))
         given = recipe.for_submission()
     require_managed_bounds(given, settings)
     require_room_to_start(recipe)
@@ -70,7 +71,7 @@ def with_graders(recipe: Json, graders: Sequence[Grader]) -> Json:
     if not isinstance(own := recipe.get("millpond") or {}, dict):
         return recipe
     listed = in_own_form(own.get("graders") or [])
-    has_replies = recipe["method"] == "grpo" or own.get("samples") != 0
+    has_replies = METHODS[recipe["method"]].is_graded or own.get("samples") != 0
     if not has_replies or not isinstance(listed, list) or not (listed or graders):
         return recipe
     listed += [grader.model_dump(mode="json") for grader in graders]
@@ -83,22 +84,15 @@ def reward_recipe(asked: RewardRecipe, model: BaseModelPreference, notify: Notif
     return recipe
 
 
-def require_method(method: str, field: str) -> None:
-    if method not in METHODS:
-        message = f"{method} is not offered: this service runs {', '.join(METHODS)}."
-        raise RequestError("unsupported_method", f"{message} Change {field}.", field)
-
-
 def require_supported(recipe: RecipeDocument, at: str) -> None:
     method, version, field = recipe.method, recipe.schema_version, f"{at}.method"
-    require_method(method, field)
-    if version not in (*_METHOD_OF, OWN_RECIPE):
+    if version not in (*_METHOD_OF, OWN_RECIPE, PLACEHOLDER):
         field, known = f"{at}.schemaVersion", ", ".join([*_METHOD_OF, OWN_RECIPE])
         raise RequestError("invalid_recipe", f"{field} should be one of {known}.", field)
     if _METHOD_OF.get(version, method) != method:
         right = next((one for one, its in _METHOD_OF.items() if its == method), OWN_RECIPE)
         message = f"{version} has no method {method}. Change {field}, or use {right}."
-        raise RequestError("unsupported_method", message, field)
+        raise RequestError("invalid_recipe", message, field)
 
 
 def require_managed_bounds(recipe: Json, settings: ServiceSettings) -> None:
@@ -107,12 +101,10 @@ def require_managed_bounds(recipe: Json, settings: ServiceSettings) -> None:
     if recipe["parameterization"] == "full":
         message = "The operator has limited this service to LoRA. Train an adapter instead."
         raise RequestError("outside_managed_bounds", message, "recipe.parameterization")
-    if recipe["method"] == "grpo":  # OpenPond's recipe for it has neither epochs nor targets
-        lora, optimizer = {"targetModules": ["q_proj"]}, {"epochs": 1}
-        recipe = recipe | {
-            "lora": recipe["lora"] | lora,
-            "optimizer": recipe["optimizer"] | optimizer,
-        }
+    if recipe["method"] in ("grpo", "ppo"):  # OpenPond's recipes for them have no epochs
+        recipe = recipe | {"optimizer": recipe["optimizer"] | {"epochs": 1}}
+    if recipe["method"] == "grpo":  # and that one has no targets
+        recipe = recipe | {"lora": recipe["lora"] | {"targetModules": ["q_proj"]}}
     parse(ManagedSftRecipe, recipe, "recipe", "outside_managed_bounds")
 
 

@@ -13,6 +13,7 @@ from millpond_platform.common.errors import InputError, RecipeError, RequestErro
 from millpond_platform.common.text import counted
 from millpond_platform.spec.graders import Grader, OpenPondGraders, RewardModelGrader
 from millpond_platform.spec.job import JOB_ID, JobSpec
+from millpond_platform.spec.methods import METHODS
 from millpond_platform.spec.protocol_recipes import Json, Notify
 from millpond_platform.store import owned
 from millpond_platform.store.tables import JobRow, OutputRow
@@ -39,7 +40,7 @@ _MAX_GRADERS_NAMED = 10
 def graders_of(
     session: Session, team: str, job: PolicyRequest, bundled: BundledGraders | None, notify: Notify
 ) -> list[Grader]:
-    source, will_train = job.reward_source, job.recipe.method == "grpo"
+    source, will_train = job.reward_source, METHODS[job.recipe.method].is_graded
     if job.recipe.method == "reward_model":  # which writes no replies
         return []
     try:
@@ -71,7 +72,7 @@ def after_failed_trial(
     is_of_source = last and last.name in (SET_NAME, _MODEL_NAME)
     if not is_of_source or error.field != f"{GRADERS_FIELD}.{len(own.graders) - 1}":
         raise error
-    if job.recipe.method == "grpo":
+    if (method := METHODS[job.recipe.method]).is_graded:
         raise error.at(_FIELD)
     graders, note = own.graders[:-1], _NO_REWARD
     if keeps_others and isinstance(last, OpenPondGraders):
@@ -79,7 +80,7 @@ def after_failed_trial(
         if len(kept) < len(_listed(last)) and not _why_unusable(rest := _with_only(last, kept)):
             graders, note = (*graders, rest), _ONE_LEFT_OUT
     asked = (job.recipe.wire().get("millpond") or {}).get("samples")
-    samples = own.samples if graders or asked else 0
+    samples = own.samples if graders or asked or method.samples else 0
     options = own.model_copy(update={"graders": graders, "samples": samples})
     recipe = spec.recipe.model_copy(update={"millpond": options})
     return spec.model_copy(update={"recipe": recipe, "notes": (*spec.notes, f"{note} {error}")})

@@ -1,18 +1,20 @@
-"""Takes a bundle's preference signals as pairs, each in the split of its task."""
+"""Takes a bundle's signals: preferences as pairs, and the replies that a teacher is shown."""
 
 import json
 from collections import Counter
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Container, Mapping
+from typing import NamedTuple, TypeVar
 
 from millpond_platform.common.documents import parse
 from millpond_platform.common.errors import RequestError
 from millpond_platform.common.parsing import parse_json
 from millpond_platform.common.text import counted
-from millpond_platform.wire.openpond.preferences import PreferenceSignal
+from millpond_platform.wire.openpond.preferences import PreferenceSignal, ReplySignal
 
 SIGNALS = "evidence/signals"
 SPLITS = ("train", "validation", "frozen_eval")
+SHOWN_A_REPLY = ("opsd", "sdft")  # the methods whose teacher reads a row's expected reply
+_Signal = TypeVar("_Signal", PreferenceSignal, ReplySignal)
 _UNAPPROVED, _UNKNOWN = "for not being approved", "whose task is not in the bundle"
 
 
@@ -25,10 +27,10 @@ def pairs_in(files: Mapping[str, bytes], splits_of_tasks: Mapping[str, str]) -> 
     """A signal that names no task is trained on. One whose task is unknown may be held out."""
     lines: dict[str, list[str]] = {split: [] for split in SPLITS}
     left_out: Counter[str] = Counter()
-    for path in sorted(path for path in files if path.startswith(f"{SIGNALS}/")):
+    for path in _paths(files):
         for own in lines.values():
             own.append("")
-        if not (signal := _preference(path, files[path])):
+        if not (signal := _signal(PreferenceSignal, "preference", path, files[path])):
             continue
         split = splits_of_tasks.get(signal.task_id) if signal.task_id else "train"
         if signal.approved and split:
@@ -43,11 +45,48 @@ def pairs_in(files: Mapping[str, bytes], splits_of_tasks: Mapping[str, str]) -> 
     return Pairs(lines, tuple(notes))
 
 
-def _preference(path: str, content: bytes) -> PreferenceSignal | None:
+def targets_in(
+    files: Mapping[str, bytes], tasks: Container[str], method: str
+) -> tuple[dict[str, str], tuple[str, ...]]:
+    """Returns the reply that a teacher is shown for each task, and notes on the signals left out.
+
+    A correction goes before a demonstration, and otherwise the first by its path.
+    """
+    targets: dict[str, str] = {}
+    left_out: Counter[tuple[str, str]] = Counter()
+    for kind in ("correction", "demonstration", "feedback"):
+        for path in _paths(files):
+            if not (signal := _signal(ReplySignal, kind, path, files[path])):
+                continue
+            reply = (signal.corrected if kind == "correction" else signal.response) or ""
+            for is_unfit, why in [
+                (kind == "feedback", "for being about a reply that this run does not sample"),
+                (method not in SHOWN_A_REPLY, "for being of use only to OPSD and SDFT"),
+                (not signal.approved, _UNAPPROVED),
+                (signal.task_id not in tasks, _UNKNOWN),
+                (not reply.strip(), "for having no reply"),
+                (signal.task_id in targets, "whose task has another signal's reply"),
+            ]:
+                if is_unfit:
+                    left_out[f"{kind} signal", why] += 1
+                    break
+            else:
+                targets[str(signal.task_id)] = reply
+    notes = [f"Left out {counted(n, noun)} {why}." for (noun, why), n in left_out.items()]
+    if targets:
+        notes.append(f"Signals give the expected reply of {counted(len(targets), 'task')}.")
+    return targets, tuple(notes)
+
+
+def _paths(files: Mapping[str, bytes]) -> list[str]:
+    return sorted(path for path in files if path.startswith(f"{SIGNALS}/"))
+
+
+def _signal(model: type[_Signal], kind: str, path: str, content: bytes) -> _Signal | None:
     raw = parse_json(content, path)
-    if isinstance(raw, dict) and raw.get("kind") != "preference":
+    if isinstance(raw, dict) and raw.get("kind") != kind:
         return None
-    return parse(PreferenceSignal, raw, path, "invalid_bundle")
+    return parse(model, raw, path, "invalid_bundle")
 
 
 def _row(name: str, signal: PreferenceSignal) -> str:

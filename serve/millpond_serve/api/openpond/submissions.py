@@ -15,6 +15,8 @@ from millpond_platform.common.units import usd
 from millpond_platform.pricing.caps import SPEND_FIELD
 from millpond_platform.scheduler.service import Service
 from millpond_platform.spec.job import Caps, HardwareChoice, JobSpec, Provenance
+from millpond_platform.spec.methods import SAMPLING
+from millpond_platform.spec.ppo_recipe import PPO_RECIPE
 from millpond_platform.spec.protocol_recipes import Notify, RewardRecipe, read_recipe
 from millpond_platform.spec.recovery import RecoveryRequest
 from millpond_platform.spec.rft_recipe import RFT_RECIPE
@@ -40,7 +42,7 @@ GRPO = "managed_rl.policy.grpo"
 _MAX_TRIALS = 3  # of a set of graders, since each plans the job again
 _KNOWN = (
     SFT,
-    GRPO,
+    *(f"managed_rl.policy.{method}" for method in SAMPLING),
     QUALIFICATION,
     "managed_rl.reward_model",
     "managed_rl.rollouts.*",
@@ -81,7 +83,7 @@ def recover(service: Service, caller: Caller, job_id: str, request: RecoveryRequ
     recipe["resourceLimits"] = (recipe.get("resourceLimits") or {}) | {"wallTimeMs": seconds * 1000}
     if document["job"]["kind"] == "reward_model_train":
         recipe["resourceLimits"]["maximumSpendUsd"] = cap
-    if recipe["schemaVersion"] == RFT_RECIPE:  # the new caps take the place of the recipe's
+    if recipe["schemaVersion"] in (RFT_RECIPE, PPO_RECIPE):  # the new caps replace the recipe's
         recipe["resourceLimits"].pop("maxGpuSeconds", None)
         if shared := recipe.get("policyOptimization"):
             shared["budgets"] |= {"wallTimeMs": seconds * 1000, "maximumCostUsd": cap}
@@ -177,7 +179,7 @@ def _require_supported(submission: Submission) -> None:
         if (
             asked.required
             and asked.id == "managed_rl.rollouts.local"
-            and job.recipe.method == "grpo"
+            and job.recipe.method in SAMPLING
         ):
             field = f"requestedCapabilities.{index}"
             raise RequestError("unsupported_capability", f"{field} {NO_LOCAL_ROLLOUTS}", field)

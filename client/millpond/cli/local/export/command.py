@@ -9,6 +9,7 @@ import typer
 from millpond.cli.flags import option, switch
 from millpond.cli.terminal import Terminal
 from millpond_platform.common.errors import InputError
+from millpond_platform.results.adapter import VALUE_HEAD_FILE
 from millpond_platform.spec.plan import Plan
 
 _GGUF, _DEFAULT_GGUF = "--gguf", "f16"
@@ -110,6 +111,9 @@ def export(
                 drift = files.merge(exported, folder, whole_in := precision or "fp32")
             elif model is not None or is_saved_again(folder):
                 notes += files.update_adapter(exported, folder)
+        if whole_in and (head := folder / VALUE_HEAD_FILE).exists():
+            head.unlink()  # a server may load every safetensors file as part of the model
+            notes.append(f"Left out {VALUE_HEAD_FILE}, which only PPO's training uses.")
         if converter:
             terminal.status("Converting to GGUF")
             converter.write(exported, folder, scratch, staging)
