@@ -12,7 +12,7 @@ from millpond import parents
 from millpond.connection import reworded
 from millpond.graders import with_graders_read
 from millpond.job_client import JOBS, JobClient, JobRef
-from millpond.job_names import job_or_location
+from millpond.job_names import job_or_location, teacher_named
 from millpond.keywords import expanded, in_python_words, read_options
 from millpond.options import Data, Options
 from millpond.sweeps import SweepClient
@@ -80,6 +80,10 @@ class DraftingClient(SweepClient):
             settings["reuse"] = self.resolve(settings["reuse"])
         if settings.get("resume_from") is not None:
             settings["resume_from"] = self._job_or_location(settings["resume_from"])
+        if (teacher := settings.get("teacher")) is not None:
+            find = self._job_or_location
+            is_text = isinstance(teacher, str)
+            settings["teacher"] = teacher_named(teacher, find) if is_text else find(teacher)
         return settings
 
     def _short_request(self, data: Data, max_usd: float, settings: dict[str, Any]) -> _Draft:

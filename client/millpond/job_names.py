@@ -44,6 +44,14 @@ def weighted_job(text: str, locate: Callable[[str], str] = job_or_location) -> s
     return f"{locate(name.strip())}={weight}"
 
 
+def teacher_named(name: str, locate: Callable[[str], str] = job_or_location) -> str:
+    """Looks up a teacher. A run's folder is made absolute, or it would pass for a Hub name."""
+    is_a_model = "/" not in name and os.path.exists(f"{name}/config.json")  # noqa: PTH110
+    if os.path.isdir(name) and not is_a_model:  # noqa: PTH112 (a service may have registered that)
+        return os.path.realpath(name)
+    return locate(name)
+
+
 def _resolve(name: str) -> str:
     with closing(JobClient(None, None, None)) as client:
         return client.resolve(name)

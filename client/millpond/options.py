@@ -72,7 +72,7 @@ class Options(TypedDict, total=False):
     value_weight: float
     value_lr: float
     minibatch_size: int
-    teacher: str
+    teacher: JobRef  # or a model's name
     divergence: float
     top_k: int
     divergence_cap: float

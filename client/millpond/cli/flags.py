@@ -13,7 +13,7 @@ import typer
 from millpond.cli.grid import numbers_in, shared_part
 from millpond.cli.help import COSTS, DATA, GRADERS, HARDWARE, HEADINGS
 from millpond.cli.terminal import Terminal
-from millpond.job_names import job_or_location, weighted_job
+from millpond.job_names import job_or_location, teacher_named, weighted_job
 from millpond.keywords import template_named
 from millpond.sources.arguments import Source, parsed
 from millpond.sources.locate import Sides, locate
@@ -203,6 +203,7 @@ def with_data_flags(
                 for text in arguments.pop(name) or ()
             )
             values["graders"] = graders or None
+            values["teacher"] = values["teacher"] and teacher_named(values["teacher"])
             named = data, held_out or []
             flags = DataFlags(
                 sources=Sides(*([parsed(Source(one)) for one in side] for side in named)),

@@ -36,6 +36,7 @@ from millpond_platform.spec.job import (
 )
 from millpond_platform.spec.methods import METHODS
 from millpond_platform.spec.recovery import Recovery
+from millpond_platform.spec.teacher import TEACHER_FIELD
 from millpond_platform.store.journal import Journal
 from millpond_platform.store.keys import Caller
 from millpond_platform.store.lease import read_lease
@@ -184,6 +185,10 @@ def enqueue(
     if not (planned.is_on_hub or planned.plan.base_job or planned.has_weights()):
         message = f"{planned.recipe.base_model.id} has no safetensors weights. Tell the operator."
         raise ModelError(message).at(MODEL_FIELD)
+    teacher = planned.plan.teacher
+    if teacher and not (teacher.is_on_hub or teacher.base_job or planned.teacher_has_weights()):
+        message = f"{teacher.name} has no safetensors weights. Tell the operator."
+        raise ModelError(message).at(TEACHER_FIELD)
     warning = caps_of(spec, planned, option).validate(option.forecast)
     job = _new_job(caller, validated, request, option, job_id or new_id("job"))
     job.reserved_bytes = quota.bytes_to_write(planned, service.storage(caller.team))

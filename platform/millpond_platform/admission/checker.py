@@ -9,6 +9,7 @@ from pathlib import Path
 from millpond_platform.admission.lineage import MODEL_DELETED
 from millpond_platform.admission.models import locate
 from millpond_platform.admission.sources import sources_by_path
+from millpond_platform.admission.teachers import locate_teacher
 from millpond_platform.common.data_files import DataPaths
 from millpond_platform.common.errors import (
     CapacityError,
@@ -20,6 +21,8 @@ from millpond_platform.common.errors import (
 )
 from millpond_platform.common.progress import Advance, Observer
 from millpond_platform.data.dataset import TOKENISING
+from millpond_platform.models.files import ModelFiles
+from millpond_platform.models.shape import ModelShape
 from millpond_platform.planning.check import check_graders, check_with_parent, report
 from millpond_platform.planning.execution import choose_execution
 from millpond_platform.planning.prepare import TokenisedData, make_plan
@@ -35,6 +38,7 @@ from millpond_platform.runs.tuned_parent import read_tuned_parent
 from millpond_platform.spec.job import MODEL_FIELD, DataFile, JobSpec
 from millpond_platform.spec.recipe import Recipe
 from millpond_platform.spec.settings import SETTINGS
+from millpond_platform.spec.teacher import TEACHER_FIELD
 from millpond_platform.system.redaction import without_paths
 from millpond_platform.system.sandbox import renew_time
 from millpond_platform.system.settings import ServiceSettings
@@ -126,7 +130,8 @@ class Checker(Observer):
         paths = DataPaths(train, held_out, kept_out, data.dataset_hash, names, unit, sources)
         parent = self._read_parent(data.parent, data.base_job) if data.parent else None
         settings = self._settings.of_team(self._team)
-        return check_with_parent(recipe, paths, parent, settings, self), parent
+        teacher = locate_teacher(self._spec, self._settings, self._storage)
+        return check_with_parent(recipe, paths, parent, settings, self, teacher), parent
 
     def _read_parent(self, file: DataFile, base_job: str | None) -> Adapter:
         if not self._storage.exists(file.path):
@@ -158,12 +163,10 @@ class Checker(Observer):
         offerings: Sequence[Offering],
         timer: Timer,
     ) -> PlannedJob:
-        recipe, shape = self._spec.recipe, checked.shape
-        if checked.model.commit and shape.parameters > self._settings.max_model_parameters:
-            raise ModelError(
-                f"{recipe.base_model.id} has {shape.parameters:,} parameters, and the operator "
-                f"allows {self._settings.max_model_parameters:,}. Choose a smaller model."
-            )
+        recipe, shape, teacher = self._spec.recipe, checked.shape, checked.teacher
+        self._require_small_enough(checked.model, shape, MODEL_FIELD)
+        if teacher:
+            self._require_small_enough(teacher.base, teacher.shape, TEACHER_FIELD)
         inputs = make_plan(checked, observer=self, parent=parent)
         check_graders(checked, self, is_sandboxed=True)
         plan, train, held_out = inputs.plan, inputs.train, inputs.held_out
@@ -183,10 +186,15 @@ class Checker(Observer):
                 work[offering.id] = counted
         pin = recipe.base_model if plan.base_job else plan.base_model
         pinned = checked.recipe.model_copy(update={"base_model": pin})
+        if teacher and teacher.base.commit and not teacher.adapter:
+            name = f"{teacher.base.id}@{teacher.base.commit}"
+            own = pinned.millpond.model_copy(update={"teacher": name})
+            pinned = pinned.model_copy(update={"millpond": own})
         planned = PlannedJob(
             recipe=_with_model(pinned, recipe.base_model.id),
             plan=plan,
             model_folder=str(checked.model.folder),
+            teacher_folder=str(teacher.base.folder) if teacher else None,
             is_on_hub=checked.model.commit is not None,
             work=work,
             misfits=misfits,
@@ -200,6 +208,13 @@ class Checker(Observer):
         if planned.parent_path and inputs.parent:
             self._storage.write(planned.parent_path, inputs.parent)
         return planned
+
+    def _require_small_enough(self, model: ModelFiles, shape: ModelShape, field: str) -> None:
+        if model.commit and shape.parameters > (most := self._settings.max_model_parameters):
+            raise ModelError(
+                f"{model.id} has {shape.parameters:,} parameters, and the operator allows "
+                f"{most:,}. Choose a smaller model."
+            ).at(field)
 
 
 def _fitted(asked: Recipe, checked: Recipe) -> tuple[str, ...]:

@@ -35,7 +35,11 @@ class Estimator:
         """Takes the `node` that the job is pinned to, if any. That node already has the model."""
         self._service, self._team, self._planned, self._node = service, caller.team, planned, node
         is_remote = planned.is_on_hub or bool(planned.plan.base_job)
-        self.must_download = is_remote and not node and not planned.has_weights()
+        self._at_hand = {
+            "student": not is_remote or bool(node) or planned.has_weights(),
+            "teacher": planned.teacher_has_weights(),  # which no node keeps loaded
+        }
+        self.must_download = not all(self._at_hand.values())
         self.records: dict[str, list[TimingRecord]] = {}
         self.needs_launch: dict[str, bool] = {}
         self._options: dict[str, Option] = {}
@@ -71,6 +75,8 @@ class Estimator:
             self.needs_launch[offering.id] = is_cold and offering.boot_seconds > 0
             rate = self._service.settings.download_bytes_a_second if self.must_download else None
             work, boot = self._planned.work[offering.id], offering.boot_seconds * is_cold
+            if work.teacher_parameters:
+                work = work.with_at_hand(**self._at_hand)
             if replies := reply_length(work, self._past_replies):
                 work = work.with_replies_of(replies.tokens)
             expected = forecast(work, offering.hardware.rates, records, rate, boot, replies)

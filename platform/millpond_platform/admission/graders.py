@@ -51,13 +51,21 @@ def pinned(session: Session, team: str, grader: RewardModelGrader, field: str) -
     job = owned.find(session, JobRow, team, grader.location, field=field)
     if job.method != "reward_model":
         raise RecipeError(f"{job.id} is not a reward model. Name the job of one.").at(field)
-    query = select(OutputRow.output).filter_by(job_id=job.id)
-    if not (output := session.scalar(query.where(OutputRow.path.in_([ARCHIVE, MODEL_LIST])))):
-        message = f"{job.id} is {job.state}, and has published no reward model. Name one that has."
-        raise RecipeError(message).at(field)
-    if not retention.is_kept(job, time.time()):
-        raise RecipeError(retention.why_gone(job)).at(field)
-    if grader.sha256 not in (None, actual := output["metadata"]["adapterSha256"]):
+    if grader.sha256 not in (
+        None,
+        actual := published_weights(session, job, "reward model", field),
+    ):
         message = f"The weights of {job.id} hash to {actual}. Give that hash, or none."
         raise RequestError("content_hash_mismatch", message, field)
     return grader.model_copy(update={"sha256": actual})
+
+
+def published_weights(session: Session, job: JobRow, what: str, field: str) -> str:
+    """Returns the hash of a job's weights, and refuses a job that has none."""
+    query = select(OutputRow.output).filter_by(job_id=job.id)
+    if not (output := session.scalar(query.where(OutputRow.path.in_([ARCHIVE, MODEL_LIST])))):
+        message = f"{job.id} is {job.state}, and has published no {what}. Name one that has."
+        raise RecipeError(message).at(field)
+    if not retention.is_kept(job, time.time()):
+        raise RecipeError(retention.why_gone(job)).at(field)
+    return str(output["metadata"]["adapterSha256"])

@@ -10,6 +10,7 @@ from sqlalchemy.exc import IntegrityError
 
 from millpond_platform.admission.lineage import with_tuned_base
 from millpond_platform.admission.models import locate, require_public_or_named
+from millpond_platform.admission.teachers import require_usable_teacher
 from millpond_platform.common.errors import RequestError
 from millpond_platform.common.hashes import canonical_hash
 from millpond_platform.data.tokens import RULES_VERSION
@@ -21,7 +22,8 @@ from millpond_platform.scheduler import retention
 from millpond_platform.scheduler.deletion import reading_uploads
 from millpond_platform.scheduler.queue import read_queue
 from millpond_platform.scheduler.service import Service, read_inventory
-from millpond_platform.spec.job import JobSpec
+from millpond_platform.spec.job import JOB_ID, JobSpec
+from millpond_platform.spec.teacher import name_and_revision
 from millpond_platform.store.tables import PlanRow
 from millpond_platform.system.settings import ServiceSettings
 
@@ -32,6 +34,7 @@ _BRANCH_CACHE_SECONDS = 60  # a branch or a tag may move to another commit
 def plan_job(service: Service, team: str, spec: JobSpec) -> PlannedJob:
     settings = service.settings
     require_public_or_named(spec, settings)  # even if its plan is cached
+    require_usable_teacher(service, team, spec)
     with service.database.reading() as session:
         offerings = read_inventory(session).offerings
     key = _input_hash(spec, offerings, settings)
@@ -58,6 +61,7 @@ def check_data(service: Service, team: str, spec: JobSpec, show: int) -> DataChe
     with service.database.reading() as session:
         spec = with_tuned_base(session, team, spec)
     require_public_or_named(spec, service.settings)
+    require_usable_teacher(service, team, spec)
     location = service.storage(team).location
     with service.sandbox.turn(team), reading_uploads(service, team, spec.data.stored_paths()):
         found = service.sandbox.run(partial(_check, show, team, spec, location, service.settings))
@@ -83,6 +87,8 @@ def _cached(service: Service, team: str, spec: JobSpec, key: str) -> PlannedJob 
         row = session.get(PlanRow, (team, key))
     pin = spec.recipe.base_model
     is_exact = all(map(_EXACT_REVISION.fullmatch, (pin.revision, pin.tokenizer_revision)))
+    if (teacher := spec.recipe.millpond.teacher) and not JOB_ID.fullmatch(teacher):
+        is_exact &= bool(_EXACT_REVISION.fullmatch(name_and_revision(teacher)[1] or ""))
     if row and (is_exact or time.time() - row.created_at < _BRANCH_CACHE_SECONDS):
         planned = PlannedJob.model_validate(row.planned)
         return planned if planned.has_tokens_in(service.storage(team)) else None

@@ -105,7 +105,9 @@ def recover(
 
     name, storage = new_id("job"), service.storage(caller.team)
     if not planned.has_tokens_in(storage):
-        message = f"The base model or a reward model of {source.id} has been deleted. Submit anew."
+        message = (
+            f"A model that {source.id} trains on or learns from has been deleted. Submit anew."
+        )
         raise ConflictError("data_deleted", message)
     quota.check_room(service, caller.team, quota.bytes_to_write(planned, storage), quota.JOB_NEEDS)
     path, target = f"jobs/{name}", service.run_folder_of(caller.team, name)

@@ -22,9 +22,7 @@ from millpond_platform.runs.teachers import about_the_teacher
 from millpond_platform.runs.tuned_parent import read_tuned_parent
 from millpond_platform.spec.job import JOB_ID
 from millpond_platform.spec.recipe import BaseModelPin
-from millpond_platform.spec.teacher import Teacher, TeacherAdapter, name_and_revision
-
-_CANNOT_TEACH = "is a reward model, which scores replies and cannot write them. Name another."
+from millpond_platform.spec.teacher import CANNOT_TEACH, Teacher, TeacherAdapter, name_and_revision
 
 
 class FoundTeacher(NamedTuple):
@@ -45,7 +43,7 @@ def find_teacher(name: str, location: str | None = None) -> FoundTeacher:
             return _plain_model(name, location)
         published = read_published(location)
         if published.plan.heads:
-            raise ModelError(f"{name} {_CANNOT_TEACH}")
+            raise ModelError(f"{name} {CANNOT_TEACH}")
         return _tuned(name, location, published)
 
 
@@ -62,7 +60,7 @@ def _plain_model(name: str, location: str) -> FoundTeacher:
     shape = read_shape(name, base.folder)
     classes = json.loads((base.folder / "config.json").read_bytes()).get("architectures") or ()
     if any(str(one).endswith(("Classification", "RewardModel")) for one in classes):
-        raise ModelError(f"{name} {_CANNOT_TEACH}")
+        raise ModelError(f"{name} {CANNOT_TEACH}")
     own = chat_tokenizer(base, base, None, {}, has_reasoning=False)
     stop_ids = own.model_stop_ids
     with suppress(MillpondError):  # a teacher reads the student's template, so its own may be bad
@@ -103,6 +101,8 @@ def _tuned(name: str, location: str, published: PublishedAdapter | PublishedMode
     tokenizer = with_tokens(tokenizer, plan.added_tokens if adapter else ())
     paths = _fast_paths(shape, plan.target_modules)
     teacher = Teacher(name=name, base_model=pin, adapter=adapter_pin, fast_paths=paths)
+    if adapter:
+        teacher = teacher.model_copy(update={"base_name": plan.base_model.id})
     if is_job:  # whose folder is named by its id, since a restored service may lie elsewhere
         own = RunFolder(location).run().plan.base_model.id if adapter else name
         teacher = teacher.with_base_named(own)

@@ -1,5 +1,6 @@
 """Counts the work in a plan, packed as the trainer will pack it."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from millpond_platform.planning.order import (
 from millpond_platform.planning.pace import Pace
 from millpond_platform.planning.rollout_work import Grading, Rollouts, count_rollouts
 from millpond_platform.planning.scoring_work import count_scoring
-from millpond_platform.results.file_list import model_list_of
+from millpond_platform.results.file_list import adapter_weights_of, model_list_of
 from millpond_platform.runs.evaluation import (
     likely_reply_tokens,
     questions_of,
@@ -53,6 +54,9 @@ class Work(Document):
     is_full: bool = omitted_at(False)
     parameters: int
     adapter_parameters: int
+    teacher_parameters: int = omitted_at(0)  # of another model
+    parameters_at_hand: int = omitted_at(0)  # of the two, which need no download
+    has_average: bool = omitted_at(False)  # a moving one, of the trained weights
     steps: int
     steps_packed: int
     tokens: int  # over all steps, before sharing
@@ -77,6 +81,15 @@ class Work(Document):
     @property
     def trained_parameters(self) -> int:
         return self.parameters if self.is_full else self.adapter_parameters
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """Sizes the trained weights, Adam's two moments and any average, all in fp32."""
+        return self.trained_parameters * 4 * (3 + self.has_average)
+
+    def with_at_hand(self, *, student: bool, teacher: bool) -> "Work":
+        count = self.parameters * student + self.teacher_parameters * teacher
+        return self.model_copy(update={"parameters_at_hand": count})
 
     @property
     def is_qualification(self) -> bool:
@@ -121,6 +134,7 @@ class PlannedJob(Document):
     recipe: Recipe  # pinned, and fitted to the model
     plan: Plan
     model_folder: str
+    teacher_folder: str | None = omitted_at(None)
     is_on_hub: bool
     work: dict[str, Work]  # by offering
     misfits: dict[str, StoredMessage]  # why each other offering cannot run it
@@ -131,6 +145,10 @@ class PlannedJob(Document):
     def has_weights(self) -> bool:
         return ModelFiles(self.plan.base_model.id, Path(self.model_folder), None).has_weights()
 
+    def teacher_has_weights(self) -> bool:
+        folder = self.teacher_folder
+        return not folder or ModelFiles(folder, Path(folder), None).has_weights()
+
     def has_tokens_in(self, storage: Storage) -> bool:
         return all(map(storage.exists, self.stored_paths()))
 
@@ -138,7 +156,12 @@ class PlannedJob(Document):
         job = self.plan.base_job
         parent = filter(None, [self.parent_path, job and model_list_of(job)])
         tokens = map(self.tokens_path, (False, True))
-        return [self.template_path, *tokens, *parent, *self.reward_models]
+        return [self.template_path, *tokens, *parent, *self.reward_models, *self._teacher_paths()]
+
+    def _teacher_paths(self) -> Iterator[str]:
+        if teacher := self.plan.teacher:
+            yield from [adapter_weights_of(teacher.adapter.location)] if teacher.adapter else []
+            yield from [model_list_of(teacher.base_job)] if teacher.base_job else []
 
     @property
     def parent_path(self) -> str | None:
@@ -168,6 +191,8 @@ def count_work(
         "is_full": plan.is_full,
         "parameters": shape.parameters,
         "adapter_parameters": counter.adapter_parameters,
+        "teacher_parameters": shape.teacher.parameters if shape.teacher else 0,
+        "has_average": bool(plan.method_options.teacher_rate),
         "checkpoint_every": options.checkpoint_every,
         "adaptation": tuple(describe_adaptation(plan, shape)),
         "grading": Grading.of(plan, options),

@@ -25,7 +25,6 @@ _STARTUP_UNITS, _LOAD_UNITS, _SAVE_UNITS, _CLEANUP_UNITS = 1.15e8, 2.0e7, 1.0e6,
 _BUILD_UNITS = 2.0e8  # of one GPU path's kernels, on a cold cache; a guess until a job has run
 _SECOND_WORKER_STARTUP = 1.2
 _STORAGE_BYTES_PER_SECOND = 400e6
-_CHECKPOINT_BYTES_PER_PARAMETER = 12
 _HUB_BYTES_PER_PARAMETER = 2
 # What a rehearsal does not see. Ray's processes take about 6% of the cores' time, the products'
 # kernels for each new shape 4%, and the first step must get its memory from the system.
@@ -62,15 +61,13 @@ IN_A_STEP = (Part.ROLLOUT, Part.GRADING, Part.TRAINING)
 def modelled_seconds(part: Part, work: Work, rates: Rates, download_rate: int) -> float | None:
     """Returns the part's time before calibration, or None where there is no rate to go by."""
     weight_bytes = work.parameters * _HUB_BYTES_PER_PARAMETER
+    both_bytes = weight_bytes + work.teacher_parameters * _HUB_BYTES_PER_PARAMETER
     unit = rates.interpreter_seconds
 
     # A checkpoint is read whole to verify it, before any of it is used.
-    verifying = (
-        work.trained_parameters * _CHECKPOINT_BYTES_PER_PARAMETER / _STORAGE_BYTES_PER_SECOND
-    )
+    verifying = work.checkpoint_bytes / _STORAGE_BYTES_PER_SECOND
 
-    def saving(bytes_per_parameter: int) -> float:
-        size = work.trained_parameters * bytes_per_parameter
+    def saving(size: int) -> float:
         return _SAVE_UNITS * unit + 3 * size / _STORAGE_BYTES_PER_SECOND  # gather, hash and write
 
     match part:
@@ -78,12 +75,13 @@ def modelled_seconds(part: Part, work: Work, rates: Rates, download_rate: int) -
             alone = _STARTUP_WAIT_SECONDS + _STARTUP_UNITS * unit
             return alone * _SECOND_WORKER_STARTUP ** (work.execution.workers - 1)
         case Part.DOWNLOAD:
-            return weight_bytes / download_rate if download_rate else None
+            missing = both_bytes - work.parameters_at_hand * _HUB_BYTES_PER_PARAMETER
+            return missing / download_rate if download_rate else None
         case Part.LOAD:
             building = _BUILD_UNITS * unit * len(GPU_PATHS & {*work.execution.fast_paths})
             # On a GPU the largest micro-batches are tried, which takes about as long as a step.
             trial = seconds_of(work.first_step, work, rates) * (work.execution.device == "cuda")
-            reading = 4 * weight_bytes / _STORAGE_BYTES_PER_SECOND
+            reading = 4 * both_bytes / _STORAGE_BYTES_PER_SECOND
             restoring = 2 * verifying * work.is_resumed
             return _LOAD_UNITS * unit + building + reading + trial + restoring
         case Part.REFERENCE:
@@ -103,13 +101,13 @@ def modelled_seconds(part: Part, work: Work, rates: Rates, download_rate: int) -
             stepping = seconds_of(work.training, work, rates, is_training=True)
             return stepping + fresh / _FRESH_BYTES_PER_SECOND
         case Part.CHECKPOINT:
-            return saving(_CHECKPOINT_BYTES_PER_PARAMETER)
+            return saving(work.checkpoint_bytes)
         case Part.PUBLICATION if work.is_full:
             # The base model is loaded again, and takes the checkpoint's fp32 weights.
             reading = (weight_bytes + 4 * work.parameters) / _STORAGE_BYTES_PER_SECOND
-            return verifying + reading + saving(work.execution.value_bytes)
+            return verifying + reading + saving(work.parameters * work.execution.value_bytes)
         case Part.PUBLICATION:
-            return saving(4)
+            return saving(4 * work.adapter_parameters)
         case Part.CLEANUP:
             return _CLEANUP_WAIT_SECONDS + _CLEANUP_UNITS * unit
 
@@ -236,4 +234,5 @@ def _distance(part: Part, work: Work, other: Work) -> float:
     ours, theirs = work.execution, other.execution
     kinds = ("precision", "workers", "zero", "fast_paths")
     differences = sum(getattr(ours, kind) != getattr(theirs, kind) for kind in kinds)
-    return abs(math.log(work.parameters / other.parameters)) + differences
+    sizes = [one.parameters + one.teacher_parameters for one in (work, other)]
+    return abs(math.log(sizes[0] / sizes[1])) + differences

@@ -156,7 +156,9 @@ class JobFolder:
             # An attempt from before a fallback says nothing about the final offering's speed.
             if self.run.run(attempt.number).placement.offering in (None, job.offering_id):
                 work, booted = planned.work[job.offering_id], began + attempt.boot_seconds
-                own = timing_record_of(work, reported, booted, ended, is_on_hub=planned.is_on_hub)
+                teacher = planned.plan.teacher
+                is_on_hub = planned.is_on_hub or bool(teacher and teacher.is_on_hub)
+                own = timing_record_of(work, reported, booted, ended, is_on_hub=is_on_hub)
                 record = (own and own.of_warm_start() if attempt.warm_group_id else own) or record
         worker = attempts[-1].worker if attempts else None
         artifacts = [

@@ -20,7 +20,6 @@ from millpond_platform.system.storage import Storage
 
 WEIGHTS = ("adapter", ARCHIVE, MODEL_FOLDER, MODEL_LIST, SCORER_ARCHIVE, "checkpoints")
 JOB_NEEDS = "With its checkpoints, the job may need"
-_CHECKPOINT_BYTES = 12  # for each trained parameter: the weight, and Adam's two moments
 _JOB_BYTES = func.coalesce(JobRow.stored_bytes, JobRow.reserved_bytes, 0)
 _NAMED = 3
 
@@ -31,10 +30,10 @@ def bytes_to_write(planned: PlannedJob, storage: Storage) -> int:
     copied = sum(storage.size(one) for one in planned.stored_paths() if one.startswith("tokens/"))
     if not work.steps:
         return copied
-    saved = _CHECKPOINT_BYTES * min(most_at_once(is_full=work.is_full), work.steps)
+    saved = work.checkpoint_bytes * min(most_at_once(is_full=work.is_full), work.steps)
     # An adapter is published in fp32, as a folder and as an archive of it.
     published = 8 if not work.is_full else 4 if work.execution.precision == "fp32" else 2
-    return copied + (saved + published) * work.trained_parameters
+    return copied + saved + published * work.trained_parameters
 
 
 def measure_jobs(service: Service, team: str) -> None:

@@ -85,7 +85,7 @@ def sweep(service: Service, lease: Lease, now: float) -> None:
         # Under the lease's lock, so that no job is admitted with it.
         if not heir and _published_a_model(session, seen):
             storage.remove(model)
-        elif not heir and seen.method == "reward_model":
+        elif not heir:
             storage.remove(adapter)
     _remove_files(storage, seen, keeps_model=bool(heir))
     with lease.writing() as session:
@@ -96,8 +96,7 @@ def sweep(service: Service, lease: Lease, now: float) -> None:
             journal.job.delete_at = None
             message = "Its data and artifacts were deleted, as retentionDays asks."
             if heir:
-                use = "the base of" if seen.method != "reward_model" else "used by"
-                message += f" Its model is kept while it is {use} a job, such as {heir}."
+                message += f" Its model is kept while a job uses it, such as {heir}."
             journal.add_event("retention", message)
         deletion.drop_unused_tokens(session, service, seen.team)
 

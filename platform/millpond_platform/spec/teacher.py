@@ -9,6 +9,7 @@ from millpond_platform.spec.recipe import BaseModelPin
 from millpond_platform.spec.targets import WHOLE, Quantised
 
 TEACHER_FIELD = "recipe.millpond.teacher"
+CANNOT_TEACH = "is a reward model, which scores replies and cannot write them. Name another."
 _SHA256_DIGITS = 64
 
 
@@ -26,6 +27,8 @@ class Teacher(Document):
     base_model: BaseModelPin  # the teacher itself, or what its adapter lies on
     adapter: Annotated[TeacherAdapter | None, UNLESS_USED] = None
     fast_paths: tuple[FastPath, ...]  # that it allows
+    # What its adapter calls the base, where the name above is a folder on the server.
+    base_name: Annotated[str | None, UNLESS_USED] = None
 
     @property
     def quantised(self) -> Quantised:
@@ -47,7 +50,7 @@ class Teacher(Document):
 
     def for_publication(self) -> Self:
         """Leaves out the folder of its base model, which may be one that an operator registered."""
-        return self if self.is_on_hub or self.base_job else self.with_base_named(self.name)
+        return self.with_base_named(self.base_name or self.name)
 
 
 def name_and_revision(given: str) -> tuple[str, str | None]:

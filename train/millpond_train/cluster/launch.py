@@ -50,6 +50,7 @@ class Sizing(NamedTuple):
     cluster: Cluster
     must_download: bool
     reference_left: float = 1  # the share of it that no earlier attempt has stored
+    has_teacher_at_hand: bool = True
 
 
 class RunListener(Protocol):
@@ -108,6 +109,8 @@ def start(
     run = Run(plan=plan, limits=limits, settings=options, execution=execution, placement=placement)
     must_download = model.is_remote and not model.has_weights()
     sizing = Sizing(run, tokens, held_out, shape, model.folder, cluster, must_download)
+    if (teacher := checked.teacher) and teacher.base.is_remote:
+        sizing = sizing._replace(has_teacher_at_hand=teacher.base.has_weights())
     run = run.model_copy(update={"cap": listener.estimate_and_cap(sizing, is_resumed=False)})
     # Under a cap the worker fetches the weights, so that the watchdog can end a slow download.
     if not model.is_remote or (cluster.is_private and not run.cap):
@@ -115,9 +118,9 @@ def start(
         model.fetch_weights()
         if model.recorded_revision:  # a damaged parent is refused before the folder is made
             find_pinned(plan.base_model)
-    if plan.teacher and cluster.is_private and not run.cap:
+    if teacher and (not teacher.base.is_remote or (cluster.is_private and not run.cap)):
         observer.status("Fetching the teacher")
-        TeacherFiles.of(plan.teacher, folder).fetched()
+        TeacherFiles.of(teacher.pin, folder).fetched()
     with folder.locked():
         folder.create(run, tokens, held_out, prepared.template, prepared.parent)
         return _attempt(folder, run, cluster, settings, listener)
@@ -184,7 +187,7 @@ def resume(
         left = folder.reference(run.plan).share_left()
         sizing = Sizing(
             run, tokens, held_out, shape, model.folder, cluster, not model.has_weights(), left
-        )
+        )._replace(has_teacher_at_hand=not teacher or teacher.base.has_weights())
         run = run.model_copy(update={"cap": listener.estimate_and_cap(sizing, is_resumed=True)})
         return _attempt(folder, run, cluster, settings, listener)
 

@@ -90,7 +90,7 @@ class LocalEvaluation:
             if subject.parent:
                 with tuned_models.parent_at(subject.parent) as (location, _):
                     parent = tuned_models.read_parent(location, recipe.base_model.id)
-            recipe = tuned_models.with_reward_models_fetched(recipe)
+            recipe = tuned_models.with_jobs_fetched(recipe)
             return launch.prepare(recipe, data, parent, self._settings, self._observer)
 
     def _run(

@@ -48,7 +48,7 @@ def adapter_of(name: str) -> Iterator[str]:
 
 def recipe_and_parent(terminal: Terminal, flags: DataFlags) -> tuple[Recipe, Adapter | None]:
     if flags.parent is None:
-        return tuned_models.with_reward_models_fetched(flags.recipe(terminal)), None
+        return tuned_models.with_jobs_fetched(flags.recipe(terminal)), None
     terminal.status("Reading the parent")
     with tuned_models.parent_at(flags.parent) as (location, settings):
         recipe = flags.recipe(terminal, settings)
@@ -56,7 +56,7 @@ def recipe_and_parent(terminal: Terminal, flags: DataFlags) -> tuple[Recipe, Ada
     if parent.base and not parent.weights:
         names = (parent.base.location, settings.get("baseModel", ""))
         tuned_models.require_parents_model(recipe.base_model.id, *names)
-    return tuned_models.with_reward_models_fetched(recipe), parent
+    return tuned_models.with_jobs_fetched(recipe), parent
 
 
 def compared_folder(location: str) -> ComparedRun:

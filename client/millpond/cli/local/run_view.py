@@ -100,7 +100,9 @@ class LocalCaps:
         self._qualified = (sizing, work) if work.is_qualification else None
         reference = work.reference * sizing.reference_left
         work = work.model_copy(update={"reference": reference, "is_resumed": is_resumed})
-        download_rate = settings.download_bytes_a_second if sizing.must_download else None
+        at_hand = {"student": not sizing.must_download, "teacher": sizing.has_teacher_at_hand}
+        work = work.with_at_hand(**at_hand)
+        download_rate = None if all(at_hand.values()) else settings.download_bytes_a_second
         boot = sizing.cluster.offering.boot_seconds if sizing.cluster.offering else 0
         predicted = forecast(work, sizing.cluster.hardware.rates, [], download_rate, boot)
         self._foreseen, self._deadline = (work, predicted), began + caps.seconds

@@ -27,19 +27,25 @@ def model_of_job(job_id: str) -> str:
     return str(Path(_weights_of_job(job_id), MODEL_FOLDER))
 
 
-def with_reward_models_fetched(recipe: Recipe) -> Recipe:
-    """Replaces a reward model's job with a download, which stays for the run to be resumed with."""
-    graders = list(recipe.millpond.graders)
-    for index, one in enumerate(graders):
-        if not isinstance(one, RewardModelGrader):
-            continue
-        location = _weights_of_job(one.location) if parents.is_job(one.location) else one.location
-        graders[index] = one.model_copy(update={"location": location})
-        with suppress(FolderError):  # which planning explains
-            if not (plan := read_published(location).plan).is_full and plan.base_job:
-                model_of_job(plan.base_job)
-    options = recipe.millpond.model_copy(update={"graders": tuple(graders)})
+def with_jobs_fetched(recipe: Recipe) -> Recipe:
+    """Replaces the job of a reward model or a teacher with a download, which stays for a resume."""
+    graders = tuple(
+        one.model_copy(update={"location": _fetched(one.location)})
+        if isinstance(one, RewardModelGrader)
+        else one
+        for one in recipe.millpond.graders
+    )
+    teacher = recipe.millpond.teacher and _fetched(recipe.millpond.teacher)
+    options = recipe.millpond.model_copy(update={"graders": graders, "teacher": teacher})
     return recipe.model_copy(update={"millpond": options})
+
+
+def _fetched(name: str) -> str:
+    location = _weights_of_job(name) if parents.is_job(name) else name
+    with suppress(FolderError):  # which planning explains
+        if not (plan := read_published(location).plan).is_full and plan.base_job:
+            model_of_job(plan.base_job)
+    return location
 
 
 def _weights_of_job(job_id: str) -> str:
