@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from peft.tuners.lora import LoraLayer
+from transformers import Gemma2Model
 
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.runs.worker_group import Assignment, GroupFolder
@@ -19,7 +20,7 @@ from millpond_train.model import loaded_model
 from millpond_train.worker import entry, memory
 
 BALLAST_BYTES = 256 << 20
-OF_A_JOB = (LoraLayer, torch.optim.Optimizer, Tokens)
+OF_A_JOB = (LoraLayer, torch.optim.Optimizer, Tokens, Gemma2Model)  # which is a teacher
 
 
 def load_base(*arguments, _load_base=loaded_model.load_base, **options):

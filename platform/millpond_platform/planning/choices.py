@@ -145,5 +145,7 @@ class Choices:
 
 
 def positions_depend_on_batch(plan: Plan, shape: ModelShape) -> bool:
-    longest = max(plan.train.longest_example, plan.held_out.longest_example) + plan.reply_room - 1
-    return shape.fixed_rope_length is not None and longest > shape.fixed_rope_length
+    train, models = plan.train, filter(None, (shape, shape.teacher))
+    longest = max(train.longest_example, train.longest_lesson, plan.held_out.longest_example)
+    limits = (model.fixed_rope_length for model in models)
+    return any(limit and longest + plan.reply_room - 1 > limit for limit in limits)

@@ -128,6 +128,8 @@ def _too_large(choices: Choices, hardware: Hardware, smallest: Execution) -> Cap
     )
     if graders := grader_bytes(options, smallest):
         message += f" Of that, {graders / GIB:.1f} GiB is for the reward model that grades."
+    if teacher := choices.memory_of(smallest).teachers_weights():
+        message += f" The teacher's weights take {teacher / GIB:.1f} GiB of that."
     if plan.is_full:
         if hardware.device == "cuda" and options.offload is False:
             message += say(" {--offload} would move most of that to the host.")

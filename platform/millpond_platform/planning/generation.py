@@ -12,6 +12,7 @@ from millpond_platform.packing.forest import Floats, shared_lengths
 from millpond_platform.planning.load import Load, LoadCounter
 from millpond_platform.planning.memory import MemoryModel
 from millpond_platform.planning.rounds import Round, dividing_workers
+from millpond_platform.spec.plan import Plan
 
 _LENGTH_DEVIATION = 0.6  # in logarithms, among the replies of one round
 _MAX_LENGTHS = 512
@@ -31,6 +32,15 @@ def likely_lengths(mean: float, room: int, count: int) -> Floats:
     means = np.clip(scales[:, None] * spread, 1, room).mean(1)
     lengths: Floats = np.clip(np.interp(mean, means, scales) * spread, 1, room)
     return lengths
+
+
+def likely_replies(plan: Plan, mean: float) -> list[int]:
+    """Returns the lengths of a group's replies, or of a step's if each prompt has only one."""
+    members = plan.method_options.group_size
+    lengths = likely_lengths(
+        mean, plan.reply_room, members if members > 1 else plan.replies_per_step
+    )
+    return [*map(round, lengths)]
 
 
 class Generation:

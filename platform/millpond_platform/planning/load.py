@@ -9,7 +9,7 @@ from millpond_platform.common.documents import UNLESS_USED, Document
 from millpond_platform.models.shape import ModelShape
 from millpond_platform.packing.fast_paths import FastPath
 from millpond_platform.packing.forest import MicroBatch
-from millpond_platform.planning.passes import Passes
+from millpond_platform.planning.passes import Passes, teachers_execution, teachers_plan
 from millpond_platform.planning.vocabulary_sizes import sizes_of
 from millpond_platform.planning.zero_memory import is_flat_under
 from millpond_platform.spec.execution import Execution, Rates
@@ -22,6 +22,10 @@ _TOUCHES_IN_A_FUSED_BLOCK = 2
 _OPTIMIZER_BYTES_PER_PARAMETER = 64
 # After each pass a whole model's gradient is written, copied to a bucket, cast and added to a sum.
 _GRADIENT_BYTES_PER_PARAMETER = 28
+# A KL divergence, or its gradient, goes over each logit about twenty times in fp32.
+_DIVERGENCE_BYTES_PER_LOGIT = 80
+# A self-teacher's weights are swapped in and out, and a moving one follows the student in fp32.
+_SWAPPING_TOUCHES, _AVERAGING_BYTES_PER_PARAMETER = 12, 24
 # What a whole step reaches of a probe's best product.
 _SHARE_OF_PEAK = 0.7
 _EMULATED_BF16_SLOWDOWN = 3
@@ -118,15 +122,21 @@ class LoadCounter:
             self._after_last_attention = sum(one.weights for one in after) / shape.layers
         self._is_chunked = FastPath.CHUNKED_LOSS in execution.fast_paths
         self._is_off_the_gpu = execution.offload and execution.device == "cuda"
+        self._teacher = self
+        if shape.teacher:  # which is whole on each worker
+            paths = teachers_execution(plan, execution).at_stage(2)
+            self._teacher = LoadCounter(shape.teacher, teachers_plan(plan), paths)
 
     def step(self, passes: Iterable[Passes]) -> Load:
-        return self.passes(passes) + self.update()
+        return self.passes(passes) + self.updates()
 
     def passes(self, passes: Iterable[Passes]) -> Load:
-        return total(map(self._of_slowest_worker, passes))
+        return total(
+            (self._teacher if one.is_teachers else self)._of_slowest_worker(one) for one in passes
+        )
 
     def _of_slowest_worker(self, passes: Passes) -> Load:
-        loads = [self._in_order(share, passes.is_training) for share in passes.shares]
+        loads = [self._in_order(share, passes) for share in passes.shares]
         # The workers meet after each pass that communicates, and else only at the end.
         zero = self.execution.zero
         if zero < (2 if passes.is_training else 3) or is_flat_under(zero, self.plan):
@@ -135,21 +145,21 @@ class LoadCounter:
         tokens = sum(batch.tokens.size for share in passes.shares for batch in share)
         return slowest.model_copy(update={"tokens": tokens})
 
-    def _in_order(self, share: Sequence[MicroBatch], is_training: bool) -> list[Load]:
+    def _in_order(self, share: Sequence[MicroBatch], kind: Passes) -> list[Load]:
         """Lists a worker's loads. A stem runs forward before its followers, and back after."""
         loads: list[Load] = []
         ahead = Load()
         for batch in share:
-            load = self._pass(batch, is_training)
+            load = self._pass(batch, kind)
             if batch.is_stem:
-                ahead = self._pass(batch, is_training=False)
+                ahead = self._pass(batch, kind._replace(is_training=False))
                 loads.append(load + ahead * -1)
             else:
                 loads.insert(len(loads) - bool(batch.borrowed), load + ahead)
                 ahead = Load()
         return loads
 
-    def _pass(self, batch: MicroBatch, is_training: bool) -> Load:
+    def _pass(self, batch: MicroBatch, kind: Passes) -> Load:
         tokens = batch.tokens.size
         # A query sees only the keys before it, which is half of its own branch.
         pairs = tokens * batch.tokens.shape[1] // 2
@@ -158,9 +168,14 @@ class LoadCounter:
             pairs = sum(own * (path - own // 2) for own, path in sizes)
         wanted = len(np.unique(batch.places)) if self._is_chunked else tokens
         skipped = self._after_last_attention * (tokens - wanted)
-        forward = self.forward(tokens, pairs, wanted) + Load(flops=-2 * skipped)
-        if not is_training:
-            return forward
+        taught = Load()
+        if kind.is_taught:  # where replies that part at one place each have a row
+            wanted = max(wanted, len(batch.places))
+            taught = self._divergence(len(batch.places), kind.is_training)
+        forward = self.forward(tokens, pairs, wanted * (not kind.is_teachers))
+        forward += Load(flops=-2 * skipped)
+        if not kind.is_training:
+            return forward + taught
         # Frozen weights need no gradient, so the backward pass has one product for each forward
         # one. The adapter and attention have two, and the rest moves about twice the memory.
         again = Load(
@@ -177,7 +192,19 @@ class LoadCounter:
             again += Load(flops=2 * of_head * vocabulary.trains_whole_head, memory_bytes=touched)
         if self.execution.activation_checkpointing:  # of the blocks, and not of the head
             again += forward + Load(flops=-2 * self._head * wanted, sent_bytes=-forward.sent_bytes)
-        return forward * 2 + again
+        return forward * 2 + again + taught
+
+    def _divergence(self, rows: int, is_training: bool) -> Load:
+        """Counts the teacher's logits and the divergence. A trained head makes them twice."""
+        plan, head = self.plan, self._teacher.shape.head
+        is_head_trained = (
+            plan.is_full or plan.vocabulary or self.shape.head.matches(*plan.target_modules)
+        )
+        times = 2 if is_training and is_head_trained and self._is_chunked else 1
+        terms = 1 if plan.divergence.alpha in (0, 1) or plan.divergence.top_k else 2
+        touched = _DIVERGENCE_BYTES_PER_LOGIT * terms * (1 + is_training) * rows * head.outputs
+        read = head.weights * self.execution.value_bytes
+        return Load(flops=2 * head.weights * rows, memory_bytes=read + touched) * times
 
     def forward(self, tokens: float, pairs: float, logit_rows: float) -> Load:
         """Counts one pass. `pairs` are of a query and a key."""
@@ -211,6 +238,14 @@ class LoadCounter:
         to_the_host_and_back = 8 * size / execution.workers
         to_the_host_and_back *= self._is_off_the_gpu and is_summed_on_the_host
         return moved + Load(sent_bytes=self._reducing_bytes + to_the_host_and_back)
+
+    def updates(self) -> Load:
+        """Counts the optimizer's steps in one iteration. PPO has one for each minibatch."""
+        plan, size = self.plan, self.plan.method_options.minibatch_size
+        each = _SWAPPING_TOUCHES * self.execution.value_bytes * plan.teaches_itself
+        each += _AVERAGING_BYTES_PER_PARAMETER * bool(plan.method_options.teacher_rate)
+        teaching = Load(memory_bytes=each * (self.adapter_parameters or self.shape.parameters))
+        return self.update() * (-(-plan.replies_per_step // size) if size else 1) + teaching
 
     def update(self) -> Load:
         execution, size = self.execution, self.adapter_parameters

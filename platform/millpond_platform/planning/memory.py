@@ -14,6 +14,8 @@ from millpond_platform.packing.fast_paths import (
     FastPath,
 )
 from millpond_platform.packing.legs import DELTA_KERNEL_CHUNK, LEG_STRIDE
+from millpond_platform.planning.passes import teachers_paths, teachers_plan
+from millpond_platform.planning.teaching_memory import TeachingMemory
 from millpond_platform.planning.vocabulary_sizes import sizes_of
 from millpond_platform.planning.zero_memory import FlatMemory, ZeroMemory, is_flat_under
 from millpond_platform.spec.execution import Execution
@@ -54,6 +56,7 @@ class Largest(NamedTuple):
     stem_tokens: int
     legs: int = 0  # of a recurrent layer's kernel; each starts from a state of its own
     repeated: int = 0  # tokens that those legs read again
+    teachers_tokens: int = 0  # of a teacher's own largest micro-batch
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,9 @@ class MemoryModel:
     ) -> int:
         held = RUNTIME_BYTES[self.device] + _WORKSPACE_BYTES[self.device] + self._base_weights(zero)
         state, passing = self._state(zero, offload), self._pass(checkpointing, largest)
-        held += self._reference(state)
+        held += self._reference(state) + self.teachers_weights()
+        if self.plan.distills:
+            passing = self._with_teaching(passing, state, largest)
         if not self.plan.is_full:
             return int(held + self._adapter(state) + max(passing, sampling_bytes))
         optimizer = state.masters + state.moments
@@ -97,6 +102,14 @@ class MemoryModel:
         """Returns the peak of all the workers together, on their GPUs' host."""
         each = _HOST_RUNTIME_BYTES + self._state(zero, offload).on_the_host
         return int(self.workers * each + self._publishing())
+
+    def teachers_weights(self) -> float:
+        """Sizes another model and any adapter of it. Each worker holds the whole."""
+        if (teacher := self._teacher) is self:
+            return 0
+        plan, count = teacher.plan, teacher.shape.adapter_parameters
+        adapter = count(plan.own_ranks.linear, plan.target_modules, plan.expert_rank)
+        return teacher._base_weights(zero=2) + adapter * self.value_bytes
 
     def kept_bytes(self, largest: Largest) -> float:
         """Returns the bytes kept for the backward pass, without activation checkpointing."""
@@ -135,6 +148,15 @@ class MemoryModel:
             return self._measured
         return replace(self, fast_paths=self.fast_paths - {FastPath.FOREST})._measured
 
+    @cached_property
+    def _teacher(self) -> "MemoryModel":
+        if not self.shape.teacher:
+            return self
+        paths = frozenset(teachers_paths(self.plan, self.fast_paths))
+        return replace(
+            self, plan=teachers_plan(self.plan), shape=self.shape.teacher, fast_paths=paths
+        )
+
     @property
     def _longest(self) -> int:
         return self.plan.longest_example
@@ -161,13 +183,15 @@ class MemoryModel:
         else:
             unused = shape.head.weights if self.plan.heads and not shape.head_is_tied else 0
             trained, largest = self._parameters - unused, shape.largest_weight
+        trained += shape.head.inputs * bool(self.plan.value_gain)
         kind = FlatMemory if is_flat_under(zero, self.plan) else ZeroMemory
         return kind(trained, largest, self.value_bytes, self.workers, zero, offload)
 
     def _adapter(self, state: ZeroMemory) -> float:
         is_on_cpu = self.device == "cpu"
         # The weight; and on the host, a whole copy of the master and the moments for a checkpoint.
-        own: float = state.trained * (self.value_bytes + 12 * is_on_cpu)
+        saved = 12 + 4 * bool(self.plan.method_options.teacher_rate)
+        own: float = state.trained * (self.value_bytes + saved * is_on_cpu)
         if isinstance(state, FlatMemory):
             own += state.masters + state.moments + state.on_the_host * is_on_cpu
             own += state.gradients + max(state.collecting, state.updating)
@@ -180,10 +204,29 @@ class MemoryModel:
         return own + frozen * self.value_bytes
 
     def _reference(self, state: ZeroMemory) -> float:
-        """Sizes the frozen copy of the trained weights, for a KL term."""
-        if not self.plan.method_options.kl:
-            return 0
-        return state.trained * self.value_bytes / (self.workers if state.zero == 3 else 1)
+        """Sizes the copy of the trained weights for a KL term or a teacher, and any average."""
+        options = self.plan.method_options
+        each = self.value_bytes * bool(options.kl or self.plan.teaches_itself)
+        each += 4 * bool(options.teacher_rate)
+        return state.trained * each / (self.workers if state.zero == 3 else 1)
+
+    def _teaching(self, zero: int = 2) -> TeachingMemory:
+        return TeachingMemory(self.plan, self.shape, self.device, self.value_bytes, zero)
+
+    def _with_teaching(self, passing: float, state: ZeroMemory, largest: Largest) -> float:
+        """Returns the larger of the teacher's pass and the student's, with what both hold."""
+        teaching, teacher, tokens = (
+            self._teaching(state.zero),
+            self._teacher,
+            largest.teachers_tokens,
+        )
+        scores = max(map(teacher._scores_in_use, teacher._measured.blocks)) / 2  # no gradient
+        reading = teacher.forward_bytes(tokens) + scores + teacher._stem(tokens) / 3
+        # Its passes' states are joined, and then put in order. Weights are swapped through a copy.
+        swapping = 4 * (state.largest or state.trained) * self.plan.teaches_itself
+        before = max(reading, 2 * teaching.states, teaching.copied_head, swapping)
+        before *= _FRAGMENTATION[self.device]
+        return teaching.states + teaching.copied_head + max(before, passing)
 
     def _weight_gradients(self) -> float:
         """Sizes the gradients that wait to be reduced. A tied head's waits for the embeddings'."""
@@ -300,6 +343,9 @@ class MemoryModel:
     def _logits(self, tokens: int) -> float:
         if self.plan.heads:  # a reward model has none
             return 0
+        if self.plan.distills:
+            is_chunked = FastPath.CHUNKED_LOSS in self.fast_paths
+            return self._teaching().logits(tokens, is_chunked=is_chunked)
         own, is_capped = self.plan.vocabulary, self.shape.caps_logits
         vocabulary = own.size if own else self.shape.head.outputs
         if FastPath.CHUNKED_LOSS in self.fast_paths:

@@ -1,8 +1,9 @@
 """Finds the passes that a plan's method makes, by running it on an engine that computes nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain, cycle, islice
+from itertools import chain, count, cycle, islice
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +25,13 @@ from millpond_platform.packing.forest import (
 from millpond_platform.packing.samples import Sample, SampleRequest
 from millpond_platform.planning.order import rows_of
 from millpond_platform.spec.execution import Execution
-from millpond_platform.spec.plan import Plan
+from millpond_platform.spec.plan import Experts, Plan
+from millpond_platform.spec.recipe import Lora
 from millpond_platform.spec.schedule import AdamParams
 from millpond_platform.spec.targets import HEADS
 
 _COMPILED = {FastPath.KERNEL_ATTENTION, FastPath.COMPILED_BLOCK, FastPath.COMPILED_LOSS}
-_USUAL_ROW_TOKENS = 512
+_USUAL_ROW_TOKENS, _WORDS_AROUND_ADVICE = 512, 24
 _MAX_ROLLOUT_TOKENS = 1 << 18  # many times the largest token budget
 
 
@@ -38,7 +40,8 @@ class Passes(NamedTuple):
 
     shares: list[list[MicroBatch]]  # each worker's
     is_training: bool  # or else they only go forward
-    is_teachers: bool = False
+    is_teachers: bool = False  # which end at the hidden states
+    is_taught: bool = False  # so they make the teacher's logits too, and a divergence
 
 
 def pack_for(execution: Execution, examples: Sequence[Example]) -> list[list[MicroBatch]]:
@@ -63,8 +66,26 @@ def teachers_execution(plan: Plan, execution: Execution) -> Execution:
     """Returns how the teacher runs. Another model compiles nothing, since it only goes forward."""
     if not plan.teacher:
         return execution
-    paths = {*execution.fast_paths} & {*plan.teacher.fast_paths} - _COMPILED
-    return execution.model_copy(update={"fast_paths": usable(paths)})
+    return execution.model_copy(update={"fast_paths": teachers_paths(plan, execution.fast_paths)})
+
+
+def teachers_paths(plan: Plan, students: Collection[FastPath]) -> tuple[FastPath, ...]:
+    assert plan.teacher
+    return usable({*students} & {*plan.teacher.fast_paths} - _COMPILED)
+
+
+def teachers_plan(plan: Plan) -> Plan:
+    """Returns a plan whose weights are held as another model's are, by which to size its passes."""
+    assert plan.teacher
+    changes: dict[str, Any] = dict.fromkeys(("lora", "parent", "vocabulary", "quantize", "experts"))
+    if adapter := plan.teacher.adapter:
+        lora = Lora.model_construct(
+            rank=adapter.rank, alpha=1, dropout=0, target_modules=adapter.target_modules
+        )
+        changes |= {"lora": lora, "quantize": "nf4" if adapter.quantised.linears else None}
+        if adapter.expert_rank:
+            changes["experts"] = Experts(count=0, rank=adapter.expert_rank)
+    return plan.model_copy(update=changes | {"parameterization": "lora" if adapter else "full"})
 
 
 def _packing_of(execution: Execution) -> dict[str, Any]:
@@ -108,14 +129,24 @@ def of_step(
     rows = _rows(plan, tokens, rows_packed(plan, tokens, step))
     once = plan.method_options.model_copy(update={"iterations": 1})
     method = method_of(plan.model_copy(update={"method_options": once}))
-    method.step(engine, rows, StepContext(step, schedule.at(step), _all_different))
+    most = max((row.lesson.advice_room for row in rows if row.lesson), default=0)
+    # At the limit it may be feedback of any length. Otherwise it is taken to be another reply.
+    mean = round(fmean(replies or [plan.reply_room]))
+    length = most if mean == plan.reply_room else min(most, mean + _WORDS_AROUND_ADVICE)
+    advice = (np.full(length, number, np.int32) for number in count())
+    context = StepContext(step, schedule.at(step), _all_different, lambda _: next(advice))
+    method.step(engine, rows, context)
     return engine.passes
 
 
 def of_evaluation(
-    plan: Plan, tokens: Tokens, rows: Sequence[int], execution: Execution
+    plan: Plan,
+    tokens: Tokens,
+    rows: Sequence[int],
+    execution: Execution,
+    replies: Sequence[int] = (),
 ) -> list[Passes]:
-    engine = _CountingEngine(plan, execution)
+    engine = _CountingEngine(plan, execution, replies)
     method_of(plan).evaluate(engine, _rows(plan, tokens, rows))
     return engine.passes
 
@@ -131,7 +162,7 @@ def of_reference(
 
 def _all_different(samples: Sequence[Sample]) -> list[Grade]:
     """Gives every group a signal, and so the most passes that a step can have."""
-    return [Grade(number) for number in range(len(samples))]
+    return [Grade(number, feedback="Any.") for number in range(len(samples))]
 
 
 def _rows(plan: Plan, tokens: Tokens, rows: Sequence[int]) -> list[Row]:
@@ -169,14 +200,12 @@ class _CountingEngine:
         return self._by_rows(rows, is_training=True)
 
     def divergences(self, examples: Sequence[Example], shown: Sequence[Example]) -> list[Floats]:
-        self.passes.append(Passes(pack_for(self._teachers, shown), False, is_teachers=True))
-        return self.forward(examples)
+        return self._taught(examples, shown, is_training=False)
 
     def distill(
         self, examples: Sequence[Example], shown: Sequence[Example], weights: Sequence[Floats]
     ) -> list[Floats]:
-        self.passes.append(Passes(pack_for(self._teachers, shown), False, is_teachers=True))
-        return self.forward_backward(examples, weights)
+        return self._taught(examples, shown, is_training=True)
 
     def optim_step(self, adam: AdamParams) -> float:
         return 0
@@ -193,6 +222,13 @@ class _CountingEngine:
 
     def as_reference(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def _taught(
+        self, examples: Sequence[Example], shown: Sequence[Example], is_training: bool
+    ) -> list[Floats]:
+        self.passes.append(Passes(pack_for(self._teachers, shown), False, is_teachers=True))
+        self.passes.append(Passes(pack_for(self._execution, examples), is_training, is_taught=True))
+        return self._zeros(examples)
 
     def _by_rows(self, rows: Sequence[Sequence[Example]], is_training: bool) -> list[list[Floats]]:
         by_fit: dict[bool, list[Sequence[Example]]] = {True: [], False: []}

@@ -14,7 +14,7 @@ from millpond_platform.data.tokens import Tokens
 from millpond_platform.models.shape import ModelShape
 from millpond_platform.packing.forest import MicroBatch
 from millpond_platform.planning import passes
-from millpond_platform.planning.generation import Generation, likely_lengths
+from millpond_platform.planning.generation import Generation, likely_replies
 from millpond_platform.planning.load import Load, LoadCounter
 from millpond_platform.planning.order import rows_of
 from millpond_platform.planning.pace import Pace, TimedLoad
@@ -123,8 +123,7 @@ def _typical_batches(work: Work, plan: Plan, train: Tokens) -> list[MicroBatch]:
     steps = np.linspace(1, schedule.steps, _STEPS_COMPARED).round().astype(int).tolist()
     steps.sort(key=lambda step: train.count_in(rows_of(schedule, step)))
     if plan.samples:
-        lengths = likely_lengths(work.reply_tokens, plan.reply_room, plan.method_options.group_size)
-        replies = np.rint(lengths).astype(int).tolist()
+        replies = likely_replies(plan, work.reply_tokens)
     made = passes.of_step(plan, train, steps[len(steps) // 2], work.execution, replies)
     share = [one for one in made if one.is_training][-1].shares[0]
     return share[: 1 + share[0].is_stem]

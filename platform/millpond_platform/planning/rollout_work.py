@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import cycle, islice
 from typing import Annotated
 
 import numpy as np
@@ -11,10 +12,11 @@ from millpond_platform.common.hashes import canonical_hash
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.grading.kinds import judges_in
 from millpond_platform.planning import passes
-from millpond_platform.planning.generation import Generation, likely_lengths
+from millpond_platform.planning.generation import Generation, likely_lengths, likely_replies
 from millpond_platform.planning.load import Load, LoadCounter, total
 from millpond_platform.planning.order import qualifying_rows, rows_of, whole_epochs_and_rest
-from millpond_platform.runs.evaluation import rows_scored
+from millpond_platform.runs.evaluation import row_groups, rows_scored
+from millpond_platform.spec.flags import omitted_at
 from millpond_platform.spec.graders import reward_models_in
 from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.run_options import RunOptions
@@ -51,7 +53,8 @@ class AtLength(Document):
     reply_tokens: float  # on average
     sampling: Load
     update: Load  # the reference pass and every iteration
-    held_out: Load
+    held_out: Load  # of a validation
+    shown: Load = omitted_at(Load())  # the greedy held-out replies, unless a validation makes them
 
 
 class Rollouts(Document):
@@ -80,6 +83,7 @@ class Rollouts(Document):
             sampling=low.sampling * (1 - share) + high.sampling * share,
             update=low.update * (1 - share) + high.update * share,
             held_out=low.held_out * (1 - share) + high.held_out * share,
+            shown=low.shown * (1 - share) + high.shown * share,
         )
 
 
@@ -104,21 +108,36 @@ def count_rollouts(
     samplers = [generation(train, rows, members) for rows in rounds]
     scored = [generation(held_out, range(asked), 1)] if asked else []
 
+    def held_out_loss(mean: int) -> Load:
+        load = Load()
+        for rows in row_groups(held_out, asked):
+            lengths = likely_lengths(mean, room, len(rows))
+            replies = np.rint(lengths).astype(int).tolist()
+            made = passes.of_evaluation(plan, held_out, rows, counter.execution, replies)
+            load += counter.passes(made)
+            if plan.teacher:  # whose divergence is measured on sampled replies
+                load += generation(held_out, rows, 1).load(lengths)
+        return load
+
     def at(mean: int, count: int, rows: float, tokens_a_prompt: float) -> AtLength:
         """Averages the first `count` of the steps, scaled to one of this size."""
         lengths = likely_lengths(mean, room, len(rounds[0]) * members)
         tokens = rows * members * (tokens_a_prompt + mean)
+        replies = total(one.load(likely_lengths(mean, room, asked)) for one in scored)
         return AtLength(
             reply_tokens=mean,
             sampling=total(one.load(lengths) for one in samplers[:count]) * (1 / count),
             update=_update(counter, train, steps[:count], mean, tokens) if steps else Load(),
-            held_out=total(one.load(likely_lengths(mean, room, asked)) for one in scored),
+            held_out=replies if plan.is_graded else held_out_loss(mean),
+            shown=Load() if plan.is_graded else replies,
         )
 
     means = sorted({max(1, round(room * share)) for share in _SHARES_OF_THE_LIMIT})
     start = plan.base_model.revision, plan.parent and plan.parent.sha256
+    # A student's replies become as long as its teacher's.
+    teacher = [plan.teacher.model_dump(mode="json", exclude={"fast_paths"})] if plan.teacher else []
     return Rollouts(
-        subject=canonical_hash([*start, plan.train.sha256]),
+        subject=canonical_hash([*start, plan.train.sha256, *teacher]),
         replies=prompts * members,
         prompt_tokens=prompt_tokens,
         concurrency=samplers[0].together,
@@ -134,12 +153,14 @@ def _update(
 ) -> Load:
     """Counts what follows the grading of a rollout that has so many tokens before sharing."""
     plan, options = counter.plan, counter.plan.method_options
-    group = np.rint(likely_lengths(mean, plan.reply_room, options.group_size)).astype(int).tolist()
-    rows = [row for step in steps for row in passes.rows_packed(plan, train, step)]
-    scale = tokens / (options.group_size * train.count_in(rows) + len(rows) * sum(group))
+    group, packed = likely_replies(plan, mean), 0
+    for rows in (passes.rows_packed(plan, train, step) for step in steps):
+        replies = islice(cycle(group), len(rows) * options.group_size)
+        packed += options.group_size * train.count_in(rows) + sum(replies)
+    scale = tokens / packed
     made = [
         one for step in steps for one in passes.of_step(plan, train, step, counter.execution, group)
     ]
     reference = counter.passes(one for one in made if not one.is_training) * scale
-    iteration = counter.passes(one for one in made if one.is_training) * scale + counter.update()
+    iteration = counter.passes(one for one in made if one.is_training) * scale + counter.updates()
     return reference + iteration * options.iterations

@@ -63,8 +63,8 @@ def best_budget(plan: Plan, tokens: Tokens, execution: Execution) -> int:
 def largest_batch(plan: Plan, tokens: Tokens, execution: Execution) -> Largest:
     """Sizes the largest micro-batch: exactly for a short plan, and by a bound for a long one."""
     most_steps = steps_holding(plan, _ROWS_PACKED_FOR_MEMORY)
-    shares = _trained(_of_first_steps(plan, tokens, most_steps, execution))
-    sizes = [size_of(batch, execution.device) for share in shares for batch in share]
+    made = [*_of_first_steps(plan, tokens, most_steps, execution)]
+    sizes = [size_of(batch, execution.device) for share in _trained(made) for batch in share]
     largest = Largest(*map(max, zip(*sizes, strict=True)))
     if plan.schedule.steps <= most_steps and not plan.samples:
         return largest
@@ -74,7 +74,13 @@ def largest_batch(plan: Plan, tokens: Tokens, execution: Execution) -> Largest:
         replies = plan.optimizer.rows_per_step * plan.method_options.group_size
         fullest = min(fullest, replies * plan.longest_example)
     most = max(seen, plan.longest_example - 1, min(execution.token_budget, fullest))
-    return Largest(*(count * most // seen for count in largest))
+    largest = Largest(*(count * most // seen for count in largest))
+    if not plan.distills:
+        return largest
+    longest = max(plan.train.longest_lesson + plan.reply_room, plan.longest_example)
+    read = max(_tokens(batch) for share in _teachers(made) for batch in share)
+    filled = min(execution.token_budget, plan.replies_per_step * longest)
+    return largest._replace(teachers_tokens=max(read, longest, filled))
 
 
 def size_of(batch: MicroBatch, device: str) -> Largest:
@@ -105,6 +111,10 @@ def _trained(passes: Iterable[Passes]) -> Iterator[list[MicroBatch]]:
     return (share for one in passes if one.is_training for share in one.shares)
 
 
+def _teachers(passes: Iterable[Passes]) -> Iterator[list[MicroBatch]]:
+    return (share for one in passes if one.is_teachers for share in one.shares)
+
+
 def steps_to_try(plan: Plan, tokens: Tokens) -> list[int]:
     """Returns the steps to pack in search of the largest passes: all of them, in a short plan.
 
@@ -123,12 +133,20 @@ def steps_to_try(plan: Plan, tokens: Tokens) -> list[int]:
     by_total = np.argsort(totals, kind="stable")
     wanted = np.linspace(totals.min(), totals.max(), most)
     spread = by_total[np.searchsorted(totals[by_total], wanted)]
-    longest = np.maximum.reduceat(tokens.lengths, tokens.row_starts[:-1])[rows].argmax() // size
-    return sorted({int(step) + 1 for step in (*spread, longest)})
+    lengths = [np.maximum.reduceat(tokens.lengths, tokens.row_starts[:-1])]
+    if plan.teaches_itself:
+        lengths.append(np.array([lesson.length for lesson in tokens.each_lesson()]))
+    longest = [one[rows].argmax() // size for one in lengths]
+    return sorted({int(step) + 1 for step in (*spread, *longest)})
 
 
 def largest_passes(
-    plan: Plan, tokens: Tokens, steps: Sequence[int], execution: Execution
+    plan: Plan,
+    tokens: Tokens,
+    steps: Sequence[int],
+    execution: Execution,
+    *,
+    of_teacher: bool = False,
 ) -> list[MicroBatch]:
     """Returns the pass with the most tokens and the one with the longest path, each after its stem.
 
@@ -141,7 +159,8 @@ def largest_passes(
         for step in steps
         for length in sorted(lengths)
     )
-    groups = [group for share in _trained(passes) for group in _with_stems(share)]
+    shares = _teachers(passes) if of_teacher else _trained(passes)
+    groups = [group for share in shares for group in _with_stems(share)]
     fullest = max(groups, key=lambda group: (_tokens(group[-1]), _longest_path(group[-1])))
     deepest = max(groups, key=lambda group: (_longest_path(group[-1]), _tokens(group[-1])))
     return fullest if deepest is fullest else fullest + deepest

@@ -34,7 +34,7 @@ from millpond_platform.runs.evaluation import (
 )
 from millpond_platform.spec.execution import Execution
 from millpond_platform.spec.flags import omitted_at
-from millpond_platform.spec.methods import MethodName
+from millpond_platform.spec.methods import METHODS, MethodName
 from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.recipe import Recipe
 from millpond_platform.spec.run_options import RunOptions
@@ -96,6 +96,15 @@ class Work(Document):
         return bool(self.rollouts and self.rollouts.is_qualification)
 
     @property
+    def grades_rollouts(self) -> bool:
+        return bool(self.rollouts) and (METHODS[self.method].is_graded or self.is_qualification)
+
+    @property
+    def samples_to_validate(self) -> bool:
+        """Whether a validation's time depends on replies, whose lengths are not recorded."""
+        return bool(self.rollouts) and self.method not in ("opsd", "sdft")
+
+    @property
     def trains(self) -> bool:
         return not (self.is_qualification or self.scored_rows)
 
@@ -116,6 +125,7 @@ class Work(Document):
             "trained_tokens": round(self.steps * replies * step.reply_tokens * signal_share),
             "training": step.update * (self.steps * signal_share),
             "evaluation": step.held_out,
+            "sampling": step.shown,
             "grading": self.grading and self.grading.model_copy(update={"tokens_a_reply": each}),
         }
         return self.model_copy(update=changes)
@@ -261,7 +271,7 @@ def _with_rollouts(
         first_step=rollouts.first.update,
         evaluation=Load(),
         validations=len(validation_steps(plan, options)) * trains,
-        sampling=Load(),  # the replies that are shown are those of the evaluations
+        sampling=Load(),
         sample_tokens=plan.reply_room,
         rollouts=rollouts,
     )

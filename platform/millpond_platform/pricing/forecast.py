@@ -168,7 +168,12 @@ def forecast(
         graded = held_out_grading(work, records, rates)
         if replies:
             by_length, first_step, step = sampled_times(work, replies, records, rates)
-            once |= by_length | {Part.EVALUATION: by_length[Part.EVALUATION].plus(graded)}
+            once |= by_length
+            if work.grades_rollouts:
+                once[Part.EVALUATION] = once[Part.EVALUATION].plus(graded)
+            else:  # any graders score only the two rounds of replies that are shown
+                starting = starting_graders(work, rates).times(1 / 2)
+                once[Part.SAMPLING] = once[Part.SAMPLING].plus(graded, starting)
         else:
             scored, longest = once[Part.SAMPLING], _longest_sampling(work, records, rates)
             rounds = 1 if work.scored_rows else 2
@@ -258,6 +263,7 @@ def _phases(work: Work, intervals: float, *, must_download: bool) -> dict[Phase,
     scores, samples = int(work.evaluation.tokens > 0), int(work.sampling.tokens > 0)
     checkpoints, trains = int(intervals) + 1, int(work.trains)
     before = int(not work.scored_rows)  # an evaluation measures only once
+    rolls_out = int(work.rounds > 0)
     if work.checkpoint_every:
         checkpoints = math.ceil(work.steps / work.checkpoint_every)
     # Each validation may be the best so far, and so be saved.
@@ -269,7 +275,7 @@ def _phases(work: Work, intervals: float, *, must_download: bool) -> dict[Phase,
             Part.EVALUATION: scores * before,
             Part.SAMPLING: samples * before,
         },
-        "rollouts": dict.fromkeys((Part.ROLLOUT, Part.GRADING), int(work.rounds > 0)),
+        "rollouts": {Part.ROLLOUT: rolls_out, Part.GRADING: rolls_out * work.grades_rollouts},
         "optimization": {Part.TRAINING: trains},
         "checkpointing": {Part.CHECKPOINT: min(checkpoints + work.validations, work.steps)},
         "final_evaluation": {Part.EVALUATION: scores + work.validations, Part.SAMPLING: samples},

@@ -32,7 +32,7 @@ class _Rollout(NamedTuple):
     def of(cls, event: events.Event) -> "_Rollout | None":
         match event:
             case events.Stepped(metrics={"samplingSeconds": sampling} as own):
-                grading, signal = own["gradingSeconds"], 1 - own["noSignalShare"]
+                grading, signal = own["gradingSeconds"], 1 - own.get("noSignalShare", 0)
                 update = event.seconds - sampling - grading
                 return cls(
                     sampling, grading, update, own["replyTokens"], signal, own["cutOffShare"]
@@ -105,10 +105,10 @@ def timing_record_of(
             case _ if rollout := _Rollout.of(event):
                 steps += 1
                 rollouts.append(rollout)
-            case events.Evaluated() if work.rollouts:
+            case events.Evaluated() if work.samples_to_validate:
                 pass  # its replies' lengths are unknown, and the rollouts give the sampler's pace
-            case events.Timed(part="sampling") if work.grading:
-                pass  # which holds the graders' time too
+            case events.Timed(part="sampling") if work.grading or work.rollouts:
+                pass  # which holds the graders' time too, or replies of unknown lengths
             case events.Stepped():
                 steps += 1
                 add(Part.TRAINING, event.seconds, event.tokens / work.tokens)

@@ -20,7 +20,8 @@ from millpond_platform.spec.execution import Rates
 
 _DRIFT = 1.5  # of a known mean length, as the policy learns
 _LEAST_SHARE_OF_THE_LIMIT = 1 / 16
-_LEAST_SIGNAL_SHARE = 1 / 4
+# Of the groups, for the methods that train only those with a signal.
+_LEAST_SIGNAL_SHARE = {"grpo": 1 / 4, "sdpo": 1 / 4}
 
 
 class ReplyLength(Document):
@@ -85,7 +86,7 @@ def sampled_times(
     expected, low, high = length.span
     works = [
         work.with_replies_of(expected),
-        work.with_replies_of(low, _LEAST_SIGNAL_SHARE),
+        work.with_replies_of(low, _LEAST_SIGNAL_SHARE.get(work.method, 1)),
         work.with_replies_of(high),
     ]
 
@@ -94,14 +95,15 @@ def sampled_times(
         middle, least, most = (modelled_seconds(part, one, rates, 0) or 0 for one in works)
         return Span(middle, least / spread, most * spread).times(factor)
 
-    once, first_step, step = {Part.EVALUATION: span(Part.EVALUATION, works)}, Span(), {}
+    once = {part: span(part, works) for part in (Part.EVALUATION, Part.SAMPLING)}
+    first_step, step = Span(), {}
     for part in IN_A_STEP:
         whole = span(part, works)
         usual = whole.times(1 / max(work.rounds, 1))
         longest = max(usual.high, span(part, [work.longest_first_step()] * 3).high)
         once[part] = whole._replace(high=whole.high + longest - usual.high)
         first_step, step[part] = first_step.plus(usual._replace(high=longest)), usual.high
-    starting = starting_graders(work, rates).times(work.rounds > 0)
+    starting = starting_graders(work, rates).times(work.rounds > 0 and work.grades_rollouts)
     once[Part.GRADING] = once[Part.GRADING].plus(starting)
     return SampledTimes(once, first_step.plus(starting), step)
 

@@ -94,7 +94,7 @@ def modelled_seconds(part: Part, work: Work, rates: Rates, download_rate: int) -
             sampling = work.rollouts.at(work.reply_tokens).sampling if work.rollouts else Load()
             return seconds_of(sampling, work, rates) * work.rounds
         case Part.GRADING:
-            replies = work.rollouts.replies if work.rollouts else 0
+            replies = work.rollouts.replies if work.rollouts and work.grades_rollouts else 0
             return seconds_to_grade(replies * work.rounds, work, rates)
         case Part.TRAINING:
             fresh = work.execution.predicted_peak_bytes if work.pace and work.steps else 0
@@ -148,7 +148,9 @@ def correction(part: Part, work: Work, records: Sequence[TimingRecord], rates: R
 
     Until there is one, other kinds tell how fast the device is, but do not narrow the range.
     """
-    if part is Part.EVALUATION and work.rollouts:  # which samples replies
+    if part is Part.EVALUATION and work.samples_to_validate:
+        part = Part.ROLLOUT
+    if part is Part.SAMPLING and work.rollouts:
         part = Part.ROLLOUT
     if part in ON_THE_DEVICE:
         records = _on_the_footing_of(work, records)

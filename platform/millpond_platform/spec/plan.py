@@ -11,7 +11,7 @@ from millpond_platform.packing.divergence import Divergence
 from millpond_platform.spec.flags import omitted_at
 from millpond_platform.spec.graders import Grader, GraderSummary
 from millpond_platform.spec.job import JOB_ID
-from millpond_platform.spec.methods import METHODS, MethodName, MethodOptions
+from millpond_platform.spec.methods import DISTILLING, METHODS, MethodName, MethodOptions
 from millpond_platform.spec.recipe import BaseModelPin, Dataset, Lora, Optimizer, Parameterization
 from millpond_platform.spec.run_options import AdapterMode, OptimizerOptions
 from millpond_platform.spec.schedule import Schedule
@@ -110,6 +110,15 @@ class Plan(Document):
     @property
     def teaches_itself(self) -> bool:
         return METHODS[self.method].teaches_itself
+
+    @property
+    def distills(self) -> bool:
+        return self.method in DISTILLING
+
+    @property
+    def replies_per_step(self) -> int:
+        prompts = min(self.optimizer.rows_per_step, self.schedule.rows_seen)
+        return prompts * self.method_options.group_size
 
     @property
     def divergence(self) -> Divergence:

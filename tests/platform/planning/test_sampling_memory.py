@@ -97,7 +97,7 @@ def test_the_trial_tries_full_passes_and_halves_a_cache_that_does_not_fit(plan_o
     run, notes, tried = plan_on(80), [], []
 
     def fitted(free):
-        def has_room_for(batches, more_bytes):
+        def has_room_for(batches, more_bytes, shown=()):
             tried.extend(one.tokens.size for one in batches)
             return more_bytes <= free
 

@@ -10,8 +10,9 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
-from millpond_platform.common.errors import HubUnavailableError, ModelError
+from millpond_platform.common.errors import HubUnavailableError, MillpondError, ModelError
 from millpond_platform.models.files import find_pinned
+from millpond_platform.scheduler.documents import JobDocuments
 from millpond_platform.spec.recipe import BaseModelPin
 from support.hub import point_at, pointed_at, running_hub
 from support.openpond import base_model, bundle, submission
@@ -161,3 +162,20 @@ def test_a_worker_tells_an_outage_from_a_refusal(failing, error, hub, tmp_path, 
     assert find_pinned(pin)[0].has_weights()
     hub.failing = {"/": 503}
     assert find_pinned(pin)[0].has_weights()
+
+
+def test_a_teacher_is_held_to_the_same_rules_and_its_download_is_counted(pond, hub, sums):
+    client = pond.ann.client
+    options = {"model": "tiny", "method": "opd", "max_new_tokens": 4, "max_steps": 1, "max_usd": 1}
+    with pytest.raises(MillpondError, match="acme/private is not a public model"):
+        client.submit(sums, teacher="acme/private", **options)
+    job = client.submit(sums, teacher="acme/public", **options)
+    with pond.service.database.reading() as session:
+        spec, _, forecast = JobDocuments.read(session, job.id)
+    assert spec.recipe.millpond.teacher == f"acme/public@{COMMIT}"
+    assert forecast.once["download"].expected > 0
+    assert not any("safetensors" in str(one) for one in hub.sent)
+    pond.service.settings.max_model_parameters = 1_000
+    with pytest.raises(MillpondError, match="the operator allows 1,000") as refused:
+        client.submit(sums, teacher="acme/public", **options)
+    assert "teacher" in refused.value.field

@@ -6,6 +6,10 @@ from support.runs import make_run, train_all
 
 RUN = {"full": True, "max_steps": 2, "batch_size": 8}
 ROOMS = {"untried": {"zero": 3}, "room for 1000": {"zero": 3}, "room for 100": {}, "room for 4": {}}
+SAMPLING = {"max_new_tokens": 8, "samples": 0, "max_steps": 1}
+SDFT, PPO = SAMPLING | {"method": "sdft", "zero": 3}, SAMPLING | {"method": "ppo", "full": False}
+ROOMS |= {"sdft, untried": SDFT, "sdft, room for 1000": SDFT}
+ROOMS["ppo, room for 100"] = PPO | {"answer_regex": "."}
 
 
 @pytest.fixture(scope="module")
@@ -18,6 +22,12 @@ def results(tmp_path_factory, tiny_model, sums):
 
 def test_the_trial_leaves_no_trace_in_a_whole_model(results):
     assert results["room for 1000"].adapter_sha256 == results["untried"].adapter_sha256 is not None
+
+
+def test_a_teachers_and_a_value_heads_passes_are_tried_too(results):
+    tried, untried = results["sdft, room for 1000"], results["sdft, untried"]
+    assert tried.adapter_sha256 == untried.adapter_sha256 is not None
+    assert results["ppo, room for 100"].execution.token_budget < 1024
 
 
 def test_full_tuning_steps_down_or_names_what_would_fit(results):

@@ -9,6 +9,7 @@ from millpond_platform.runs.event_log import read_events
 from millpond_platform.runs.folder import RunFolder
 from millpond_platform.runs.worker_group import group_kind
 from support.families import save_family
+from support.models import save_model
 from support.rows import sum_pairs, write_jsonl
 from support.runs import make_run, run_workers, train_all
 
@@ -32,6 +33,7 @@ def groups(tmp_path_factory, tiny_model, sums):
     grader = {"kind": "function", "name": "by_ids", "function": "by_ids", "source": BY_IDS}
     graded = {"recipe": {"millpond": {"graders": [grader]}}}
     grpo = {"method": "grpo", "max_new_tokens": 4, "group_size": 2} | graded
+    teacher = save_model(root / "teacher", "gemma2")
     two = {"workers": 2, "precision": "bf16"}
     nf4 = {"quantize": "nf4"}
     wanted = {
@@ -41,6 +43,7 @@ def groups(tmp_path_factory, tiny_model, sums):
             (tiny_model, pairs, {"method": "reward_model"}),
             (tiny_model, sums, grpo | ROWS | {"kl": 0.1}),
             (tiny_model, sums, {"reference": True}),
+            (tiny_model, sums, {"method": "opd", "teacher": str(teacher), "max_new_tokens": 4}),
             (tiny_model, sums, {"dropout": 0.2, "samples": 1}),
         ],
         "two workers": [(tiny_model, sums, two | own) for own in (UNUSUAL, {"dropout": 0.2})],
@@ -80,7 +83,8 @@ def groups(tmp_path_factory, tiny_model, sums):
 @pytest.mark.parametrize("name", GROUPS)
 def test_a_warm_job_gives_a_cold_jobs_bytes(name, groups):
     seen, warm, cold = groups[name]
-    assert (seen["loads"], len({group_kind(folder.run()) for folder in warm})) == (1, 1)
+    teachers = sum(bool(folder.run().plan.teacher) for folder in warm)
+    assert (seen["loads"] - teachers, len({group_kind(one.run()) for one in warm})) == (1, 1)
     for ours, theirs in zip(warm[1:], cold, strict=True):
         result, expected = ours.end_attempt(ours.run().plan, None), theirs.result()
         assert result.adapter_sha256 == expected.adapter_sha256 is not None

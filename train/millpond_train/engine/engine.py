@@ -284,15 +284,19 @@ class DeepSpeedEngine:
         if execution.activation_checkpointing:
             self.model.checkpoint_activations()
 
-    def has_room_for(self, batches: list[MicroBatch], more_bytes: int) -> bool:
+    def has_room_for(
+        self, batches: list[MicroBatch], more_bytes: int, shown: Sequence[MicroBatch] = ()
+    ) -> bool:
         """Returns whether every worker can make these passes beside all that a step holds.
 
         Each makes them alone, so none waits for one that has run out. Nothing is changed.
+        A teacher first reads `shown`.
         """
         fault = None
+        teach = partial(self._teacher.tried_on, shown, self.execution.zero) if shown else None
         try:
             try_passes(
-                self.model, self._optimizer, self.execution, batches, more_bytes, self.device
+                self.model, self._optimizer, self.execution, batches, more_bytes, self.device, teach
             )
         except Exception as error:
             if not is_out_of_memory(error):

@@ -65,11 +65,14 @@ def _fit_passes(
     failed: object = None
     for execution in memory_fallbacks(run.model_copy(update={"execution": planned})):
         passes = largest_passes(run.plan, tokens, steps, execution)
-        trial = execution.activation_checkpointing, [one.tokens.shape for one in passes]
+        shown = []
+        if run.plan.distills:
+            shown = largest_passes(run.plan, tokens, steps, execution, of_teacher=True)
+        trial = execution.activation_checkpointing, [one.tokens.shape for one in (*passes, *shown)]
         if trial == failed:  # a budget that no pass came near
             continue
         engine.step_down(execution)
-        if engine.has_room_for(passes, beside):
+        if engine.has_room_for(passes, beside, shown):
             if failed:
                 notify(
                     f"The largest micro-batch did not fit in memory with {_described(planned)}, "

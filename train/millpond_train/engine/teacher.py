@@ -12,12 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from millpond_platform.common.errors import ModelError
-from millpond_platform.packing.forest import Example
+from millpond_platform.packing.forest import Example, MicroBatch
 from millpond_platform.planning.passes import pack_for, teachers_execution
+from millpond_platform.planning.teaching_memory import taught_tokens
 from millpond_platform.spec.execution import Execution
 from millpond_platform.spec.plan import Plan
 from millpond_train.engine import deepspeed_internals
-from millpond_train.step.batch import Batch
+from millpond_train.step.batch import Batch, on_device
 from millpond_train.step.divergence import Teaching
 from millpond_train.step.loss import ChunkedHead
 from millpond_train.step.model import StepModel
@@ -66,6 +67,20 @@ class Teacher:
         with self.swapped_in():
             states = self._outputs(examples, execution, before_pass, wants_states=True)
             weight, bias = self._head(states)
+        return Teaching(states, weight, bias, self.model.logit_rule, self.plan.divergence)
+
+    def tried_on(self, batches: Sequence[MicroBatch], zero: int) -> Teaching:
+        """Takes the memory of `teaching` in a step whose replies are all at the limit, alone."""
+        base = self.model.base
+        size = taught_tokens(self.plan), base.get_output_embeddings().in_features
+        states = torch.zeros(size, dtype=base.dtype, device=self.device)
+        with self.model.eval().fast_products(), torch.no_grad():
+            for batch in on_device(batches, self.device):
+                self.model(batch, wants_states=True)
+        torch.cat([states, states])  # as they are joined, and put in order
+        weight, bias = self._head(states)
+        if zero == 3 and not self.plan.teacher:  # in a trial, its shards pass for whole weights
+            weight = weight.clone()
         return Teaching(states, weight, bias, self.model.logit_rule, self.plan.divergence)
 
     def require_a_plain_head(self, execution: Execution) -> None:

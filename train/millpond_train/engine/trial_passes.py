@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from millpond_platform.planning.zero_memory import GATHERED_AHEAD, FlatMemory, Z
 from millpond_platform.spec.execution import Execution
 from millpond_train.engine import deepspeed_internals
 from millpond_train.engine.optimizer import Optimizer
+from millpond_train.step.divergence import Teaching
 from millpond_train.step.model import StepModel
 from millpond_train.step.passes import add_weighed_gradients
 
@@ -23,6 +25,7 @@ def try_passes(
     batches: list[MicroBatch],
     more_bytes: int,
     device: torch.device,
+    teach: Callable[[], Teaching] | None = None,
 ) -> None:
     """Raises if the device runs out of memory. It does not communicate."""
 
@@ -35,12 +38,13 @@ def try_passes(
         return
     count = 1 + max(int(batch.numbers.max(initial=0)) for batch in batches)
     gpus = [device] if device.type == "cuda" else []
-    model.train()  # dropout's masks take memory
     with torch.random.fork_rng(gpus), _alone(model, optimizer) as backward:
+        forward = partial(model, teaching=teach()) if teach else model
+        model.train()  # dropout's masks take memory
         add_weighed_gradients(
-            model, batches, count, lambda _, outputs: np.ones(outputs.shape), device, backward
+            forward, batches, count, lambda _, outputs: np.ones(outputs.shape), device, backward
         )
-    del passing
+    del passing, forward
     allocated(in_the_step)
     del held
 
