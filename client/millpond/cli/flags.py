@@ -164,7 +164,7 @@ class DataFlags:
 
     def submitted_recipe(self, observer: Observer, parent: Mapping[str, Any] | None) -> Any:
         """Returns the recipe's JSON. Of a sweep's, it checks all and returns what is alike."""
-        recipes = []
+        recipes: list[Recipe] = []
         for point in points_of(self.grid) if self.grid else [{}]:
             own = {SWEEPABLE[key].name: value for key, value in point.items()}
             one = replace(self, settings=self.settings | own)

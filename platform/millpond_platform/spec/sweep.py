@@ -5,7 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from itertools import product
+from typing import Any
 
+from millpond_platform.common.documents import LARGEST_INTEGER
 from millpond_platform.common.errors import RecipeError
 from millpond_platform.common.messages import Message
 from millpond_platform.spec.settings import SETTINGS, Setting
@@ -41,8 +43,9 @@ def label_of(point: Mapping[str, int | float]) -> str:
     return " ".join(f"{SWEEPABLE[key].flag[2:]}={value:.15g}" for key, value in point.items())
 
 
-def _is_number(value: object) -> bool:
-    return type(value) is int or (isinstance(value, float) and math.isfinite(value))
+def _is_number(value: Any) -> bool:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return is_number and abs(value) <= LARGEST_INTEGER  # which refuses a NaN too
 
 
 def _sweepable(key: str) -> Setting:

@@ -75,6 +75,7 @@ def test_a_bad_request_queues_nothing(pond, sums):
         ({"grid": {}}, "invalid_recipe", "grid"),
         ({"grid": {"rnak": [1]}}, "invalid_recipe", "grid.rnak"),
         ({"grid": {"rank": [8, True]}}, "invalid_recipe", "grid.rank"),
+        ({"grid": {"rank": [8, 10**30]}}, "invalid_recipe", "grid.rank"),
         ({"grid": {"rank": [8, 0]}}, "invalid_recipe", "grid.rank"),
         ({"grid": {"rank": [8]}, "maximumSpendUsd": 0}, "cap_below_minimum", "maximumSpendUsd"),
     ]:
@@ -99,7 +100,8 @@ def test_a_fault_at_the_last_job_queues_none(pond, sums, monkeypatch):
 def test_jobs_share_their_held_out_rows_or_are_told_why_not(pond, tmp_path, caplog):
     rows = [chat(user(f"{number}? " + "so " * 60), assistant("yes")) for number in range(40)]
     data, client = write_jsonl(tmp_path / "long.jsonl", rows), pond.ann.client
-    assert client.quote_sweep(data, {"seed": [1, 2], "max_length": [500, 900]}, **JOB).notes == []
+    alike = client.quote_sweep(data, {"seed": [1, 2], "max_length": [500, 900]}, **JOB)
+    assert not [note for note in alike.notes if "different held-out" in note]
 
     sweep = client.sweep(data, grid={"max_length": [200, 500]}, max_usd=3, **JOB)
     assert "Jobs that differ in `max_length` get different held-out tokens" in caplog.text

@@ -66,6 +66,9 @@ def test_every_second_of_a_node_is_billed_or_shown_to_the_operator(start_pond, s
     bounds = [None, *(timestamp(launched + 33.3 * part) for part in range(11)), None]
     parts = [total(*period) for period in pairwise(bounds)]
     assert (sum(parts), parts[4]) == (total(), pytest.approx(0.85e6 * 33.3 / 3600, abs=2))
+    for named in list(client.jobs()):
+        client.delete_job(named)
+    assert [total(*period) for period in pairwise(bounds)] == parts
     assert "uncovered" not in pond.ann.http.get("/v1/millpond/usage").json()
     assert "idle" not in pond.ann.http.get("/v1/millpond/usage.csv").text
 
