@@ -239,3 +239,11 @@ def test_more_workers_than_the_machine_or_the_cluster_has(train, tiny_model, sum
         assert not (tmp_path / "run").exists()
         assert head.submit(*arguments[:-2], "--max-steps", 1).returncode == 0
     assert json.loads((tmp_path / "run/run.json").read_text())["placement"] == {"resource": "GPU"}
+
+
+@pytest.mark.slow
+def test_an_evaluation_starts_a_ray_for_each_subject(tiny_model, sums):
+    command = Command(["eval", tiny_model, tiny_model, sums, "--max-new-tokens", 2])
+    status, board = command.finish()
+    assert (status, board["rows"]) == (0, 12), command.said
+    assert board["subjects"][1]["figures"]["loss"]["difference"]["value"] == 0

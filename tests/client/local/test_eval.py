@@ -29,6 +29,7 @@ def evaluate(millpond, monkeypatch):
         return status, json.loads(out)
 
     monkeypatch.setattr(launch, "start", start)
+    monkeypatch.setattr("millpond.cli.local.evaluate.find_cluster", lambda *_: None)
     return call
 
 

@@ -71,7 +71,7 @@ def join_cluster(settings: Settings) -> None:
     os.environ["RAY_TRAIN_ENABLE_STATE_TRACKING"] = "1"  # so that the dashboard can show the run
     import ray
 
-    ray.init(logging_level=logging.ERROR)
+    ray.init(logging_level=logging.ERROR, ignore_reinit_error=True)
 
 
 def _set_train_timeouts(settings: Settings) -> None:

@@ -72,7 +72,8 @@ def train(
     listener: RunListener,
 ) -> Result:
     inputs = prepare(recipe, data, parent, settings, observer)
-    return start(*inputs, folder, gpu, settings, observer, listener)
+    cluster = find_cluster(recipe.millpond.workers, gpu, settings, observer)
+    return start(*inputs, folder, cluster, settings, observer, listener)
 
 
 def prepare(
@@ -90,7 +91,7 @@ def start(
     checked: TokenisedData,
     prepared: RunInputs,
     folder: RunFolder,
-    gpu: str | None,
+    cluster: Cluster,
     settings: Settings,
     observer: Observer,
     listener: RunListener,
@@ -99,7 +100,6 @@ def start(
     plan, tokens, held_out = prepared.plan, prepared.train, prepared.held_out
     model, shape, limits = checked.model, checked.shape, recipe.resource_limits
     limits = limits.on(recipe.millpond.workers)
-    cluster = find_cluster(recipe.millpond.workers, gpu, settings, observer)
     hardware, placement = cluster.hardware, cluster.placement
     options = checked.recipe.millpond.model_copy(update={"workers": cluster.workers})
     execution = choose_execution(plan, tokens, shape, hardware, options, limits, observer.note)

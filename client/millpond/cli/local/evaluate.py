@@ -15,10 +15,12 @@ from millpond_platform.common.errors import (
     InputError,
     MillpondError,
     RunInterruptedError,
+    WallTimeError,
     naming_subject,
 )
 from millpond_platform.common.progress import Observer
 from millpond_platform.planning.prepare import RunInputs, TokenisedData
+from millpond_platform.pricing.caps import CAP_BELOW_MINIMUM, SPEND_CAP_REACHED
 from millpond_platform.results.result import Failure
 from millpond_platform.results.scoreboard import Entry
 from millpond_platform.runs.folder import RunFolder
@@ -26,9 +28,10 @@ from millpond_platform.spec.evaluation_request import EvaluationRequest
 from millpond_platform.spec.recipe_input import complete_recipe
 from millpond_platform.system.settings import Settings
 from millpond_train.cluster import launch
-from millpond_train.cluster.connect import is_submitted
+from millpond_train.cluster.connect import Cluster, find_cluster, is_submitted
 
 _Inputs = tuple[TokenisedData, RunInputs]
+_ENDING_ALL = (RunInterruptedError.code, WallTimeError.code, SPEND_CAP_REACHED, CAP_BELOW_MINIMUM)
 
 
 class _NotingOnce(Observer):
@@ -57,6 +60,7 @@ class LocalEvaluation:
     ) -> None:
         self._terminal, self._observer, self._gpu = terminal, _NotingOnce(terminal), gpu
         self._settings = Settings.read(hourly_usd=hourly_usd)
+        self._cluster: Cluster | None = None
         self._caps = LocalCaps(terminal, self._settings, max_usd, max_seconds)
 
     def score(
@@ -97,23 +101,29 @@ class LocalEvaluation:
         self, names: Sequence[str], inputs: Sequence[_Inputs], folders: Sequence[RunFolder]
     ) -> Iterator[Entry]:
         """Goes on after a subject has failed, so that the others' scores are not lost."""
-        interruption = None
+        ending = None
         for place, (name, own, folder) in enumerate(zip(names, inputs, folders, strict=True)):
-            entry = Entry(name, None, interruption)
+            entry = Entry(name, None, ending)
             try:
-                entry = entry if interruption else self._run_one(name, own, folder)
+                entry = entry if ending else self._run_one(name, own, folder)
             except KeyboardInterrupt:
                 entry = Entry(name, None, Failure.of(RunInterruptedError()))
             except MillpondError as error:
                 if not place and isinstance(error, InputError):  # nothing has run
                     raise
                 entry = Entry(name, None, Failure.of(error))
-            if entry.error and entry.error.code == RunInterruptedError.code:
-                interruption = entry.error
+            if entry.error and entry.error.code in _ENDING_ALL:
+                ending = entry.error
             yield entry
 
     def _run_one(self, name: str, inputs: _Inputs, folder: RunFolder) -> Entry:
         view = RunView(self._terminal, folder, self._caps)
+        # A process keeps its first Ray's token, while a cluster is joined anew for each run.
+        if not (self._cluster and self._cluster.is_private):
+            workers = inputs[0].recipe.millpond.workers
+            self._cluster = find_cluster(workers, self._gpu, self._settings, self._observer)
         with naming_subject(name):
-            result = launch.start(*inputs, folder, self._gpu, self._settings, self._observer, view)
+            result = launch.start(
+                *inputs, folder, self._cluster, self._settings, self._observer, view
+            )
         return Entry(name, result.scoring, result.error)
