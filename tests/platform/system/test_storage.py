@@ -1,17 +1,24 @@
 """What every storage must do. Each of these runs on a folder, on s3:// and on gs://."""
 
 import io
+import re
 import subprocess
 import sys
 import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from random import Random
 
 import pytest
 
+from millpond.sources.arguments import Source, parsed, shown
+from millpond.sources.locate import Sides, locate
+from millpond_platform.common.data_parts import find_parts
+from millpond_platform.common.errors import DataError
 from millpond_platform.common.hashes import file_sha256, sha256
+from millpond_platform.common.progress import Observer
 from millpond_platform.system import bucket
 from millpond_platform.system.bucket import impatiently
 from millpond_platform.system.storage import Storage
@@ -233,3 +240,35 @@ def test_files_are_listed_at_any_depth_with_their_sizes(storage):
         storage.write(name, name.encode())
     sizes = {name: size for name, (size, _) in storage.files_in("a").items()}
     assert (sizes, storage.files_in("none")) == ({"a/b/c": 5, "a/d": 3}, {})
+
+
+@in_buckets
+def test_data_is_fetched_from_a_bucket(storage):
+    notes, names = [], ["a b.csv", "more/b.csv", "test.csv"]
+    for name in (*names, "notes.md", ".hidden.csv"):
+        storage.write(name, name.encode())
+    label = shown(storage.location)
+    assert re.fullmatch(r"(s3|gs)://runs/millpond/a\+b@c\.\w+", label)
+
+    def fetched(url):
+        with ExitStack() as stack:
+            data = locate(Sides([parsed(Source(url))]), Observer(), stack)
+            found = [
+                (source.name, source.weight, [file.read_text() for file in files])
+                for side in find_parts(data, notes.append)
+                for source, files in side
+            ]
+        assert not any(path.exists() for path in data.train)
+        return found
+
+    assert fetched(f"{storage.location}#weight=2") == [
+        (label, 2, names[:2]),
+        (label, None, names[2:]),
+    ]
+    assert [label in note for note in notes] == [True, True]
+    assert fetched(f"{storage.location}#split=test") == [(f"{label}#split=test", None, names[2:])]
+    assert fetched(storage.under("test.csv").location) == [(f"{label}/test.csv", None, names[2:])]
+    assert fetched(storage.under("*b.csv").location) == [(f"{label}/*b.csv", None, names[:1])]
+    for name, words in {"none.csv": "No such file", "notes.md": "does not read .md"}.items():
+        with pytest.raises(DataError, match=words):
+            fetched(storage.under(name).location)
