@@ -1,6 +1,6 @@
 """Uploads a job's data from wherever it is, and names it as the short request does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set, ValuesView
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -92,6 +92,8 @@ def upload_paths(upload: Upload, notify: Notify, data: DataPaths) -> Uploaded:
 def _sources_in(side: Any) -> list[Source]:
     if side is None:
         return []
+    if isinstance(side, Iterator | Set | ValuesView):  # of rows, or of paths as from `glob`
+        side = list(side)
     is_several = isinstance(side, list | tuple) and not (side and is_row(side[0]))
     several = side if is_several else [side]
     return [one if isinstance(one, Source) else Source(one) for one in several]

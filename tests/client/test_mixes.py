@@ -25,6 +25,7 @@ def test_rows_in_memory_give_the_plan_of_the_same_rows_in_a_file(client, tmp_pat
     sides = rows[:9], rows[9:]
     files = (write_jsonl(tmp_path / f"{n}.jsonl", side) for n, side in enumerate(sides))
     expected = plan(*files)
+    assert plan(tmp_path.glob("0.jsonl"), iter(sides[1])) == expected
     assert plan(pd.DataFrame(sides[0]), datasets.Dataset.from_list(sides[1])) == expected
     assert plan([row["messages"] for row in sides[0]], pd.DataFrame(sides[1])) == expected
     assert plan([sides[0][:4], datasets.Dataset.from_list(sides[0][4:])], sides[1]) == expected

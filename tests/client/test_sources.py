@@ -193,8 +193,7 @@ def test_a_job_gets_the_same_rows_as_a_local_run_and_records_where_they_came_fro
     _, estimate = command("estimate", *data, "--model", "tiny")
     assert (estimate["sources"], estimate["configuration"]["trainingRows"]) == (here, 20)
     _, job = command("submit", *data, "--model", "tiny", "--max-usd", 1)
-    detail = pond.ann.http.get(f"/v1/millpond/jobs/{job['id']}").json()
-    assert (detail["name"], detail["sources"]) == ("acme/sums", here)
+    assert (pond.ann.client.describe(job["id"]).name, job["sources"]) == ("acme/sums", here)
     assert hub.sent == fetched
 
 
@@ -295,6 +294,7 @@ def test_values_that_are_no_rows_are_refused(located):
         ({"prompt": ["a"], "completion": ["b"]}, "a dict for each row"),
         ([{"a": "b"}, {"a": b"PNG"}], "row 2: it holds a value of type bytes"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "two columns are named 'a'"),
+        (["a.csv", "b.csv"], "each path a Source of its own"),
         (pd.DataFrame(), "is empty"),
     ]:
         with pytest.raises(InputError, match=words):

@@ -14,6 +14,7 @@ from millpond_platform.common.units import duration, phase_name, price, usd
 from millpond_platform.results.job import State
 from millpond_platform.results.result import Result
 from millpond_platform.results.scoreboard import Entry, scoreboard
+from millpond_platform.results.sources import source_lines
 from millpond_platform.spec.methods import METHODS
 from millpond_platform.wire.native import NamedJob
 from millpond_platform.wire.openpond.job import Job, JobPage
@@ -44,15 +45,16 @@ def result_of(client: Client, job_id: str) -> Result | None:
 
 
 def show_job(terminal: Terminal, client: Client, job: Job, *, with_samples: bool = False) -> None:
-    if terminal.as_json:
-        terminal.print_json(job.model_dump())
-        return
     detail = client.describe(job.id)
+    if terminal.as_json:
+        terminal.print_json(job.model_dump() | detail.model_dump(include={"sources"}))
+        return
     facts = {
         "Job": f"{job.id}  {detail.name}",
         "Model": detail.model,
         "Sweep": detail.sweep_id,
         "Method": detail.title,
+        "Data": ("\n" + " " * 10).join(source_lines(detail.sources, detail.method)),
         "State": _state(job),
         "Rows" if detail.is_evaluation else "Steps": _steps(job),
         "Spend": f"{usd(job.accrued_spend_usd)}, under a cap of {usd(detail.cap_usd)}",

@@ -16,7 +16,6 @@ from urllib.parse import quote
 from millpond.sources.fetching import Fetched, is_safe, lay_out, require_extra, require_room
 from millpond_platform.common.data_files import is_data_file, is_named_as_held_out, known_format
 from millpond_platform.common.errors import DataError, HubUnavailableError
-from millpond_platform.common.messages import say
 from millpond_platform.common.progress import Observer
 from millpond_platform.common.text import counted
 
@@ -164,9 +163,9 @@ def _chosen(url: str, splits: list[str], asked: str | None, *, is_held_out: bool
             return name
     if len(splits) == 1 and (is_held_out or not is_named_as_held_out(Path(splits[0]))):
         return splits[0]
-    use = say("for {--eval}") if is_held_out else "to train on"
+    use = "to score" if is_held_out else "to train on"
     raise DataError(
-        f"{url} has no usual split " + use + f". Add #split=NAME, with one of: {_listed(splits)}."
+        f"{url} has no usual split {use}. Add #split=NAME, with one of: {_listed(splits)}."
     )
 
 

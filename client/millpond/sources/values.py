@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime, time
 from decimal import Decimal
+from os import PathLike
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -33,6 +34,11 @@ def write_rows(data: Any, path: Path, name: str) -> None:
     number = 0
     with path.open("w", encoding="ascii", newline="\n") as file:
         for number, row in enumerate(_rows_of(data, name), 1):
+            if isinstance(row, str | PathLike):
+                raise DataError(
+                    f"{name}, row {number}: it is text or a path. Give a dict for each row, and "
+                    "each path a Source of its own."
+                )
             try:
                 file.write(json.dumps(_plain(row, is_table=is_table, is_row=True)) + "\n")
             except (TypeError, RecursionError) as error:
@@ -62,7 +68,7 @@ def _rows_of(data: Any, name: str) -> Iterable[Any]:
             raise DataError(f"An {kind} may never end. Give some rows, as list(data.take(N)).")
         return _dataset_rows(data)
     if hasattr(data, "iter_rows"):  # Polars
-        return iter(data.iter_rows(named=True))
+        return (row for row in data.iter_rows(named=True))
     if hasattr(data, "to_batches"):  # Arrow
         return (row for batch in data.to_batches(1024) for row in batch.to_pylist())
     if isinstance(data, list | tuple | Iterator):

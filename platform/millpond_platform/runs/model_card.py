@@ -29,6 +29,7 @@ _ON_WHOLE_WEIGHTS = """
 It was trained on the base model in 4 bits, and this code loads the base model whole, so its outputs
 differ a little from the run's. `millpond export --merged` gives a model with the run's own.
 """
+_ON_HUB = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)@", re.ASCII)
 _PACKAGES = ("millpond", "torch", "transformers", "peft", "deepspeed", "ray")
 
 
@@ -88,7 +89,7 @@ def _description(plan: Plan, record: AdapterRecord | None, title: str, library: 
     scores = record.findings.table() if record else []
     how = "full-fine-tuning" if plan.is_full else "lora"
     return f"""---
-{base_model}library_name: {library}
+{base_model}{_datasets(plan)}library_name: {library}
 pipeline_tag: {"text-classification" if plan.heads else "text-generation"}
 tags: [{how}, {plan.method.replace("_", "-")}, millpond]
 ---
@@ -177,6 +178,13 @@ def _facts(plan: Plan, record: AdapterRecord | None) -> dict[str, str]:
     if record and record.answer_regex:
         facts["Answers picked by"] = _code(record.answer_regex)
     return facts
+
+
+def _datasets(plan: Plan) -> str:
+    """Returns the line by which the Hub links the model to the datasets that it was trained on."""
+    found = (_ON_HUB.match(one.name) for one in plan.sources if one.trained_rows)
+    names = list(dict.fromkeys(one[1] for one in found if one))
+    return f"datasets: {json.dumps(names)}\n" if names else ""
 
 
 def _sources(plan: Plan) -> dict[str, str]:

@@ -73,7 +73,7 @@ def spec_of(service: Service, team: str, draft: Draft, *, is_check: bool = False
     notes: list[str] = []
     recipe = _recipe_of(draft, in_own_layout(draft.recipe or {}, "recipe", notes.append), is_check)
     named = (draft.training_file, draft.validation_file, draft.kept_out_file)
-    sides = {
+    sides: dict[Side, _Entries] = {
         side: [files] if isinstance(files, str) else files or []
         for side, files in zip(SIDES, named, strict=True)
     }

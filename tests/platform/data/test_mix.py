@@ -86,6 +86,8 @@ def test_the_counts_are_shown_and_recorded(planned):
         "pairs.jsonl: 4 rows from the 40 read, held out.",
     ]
     assert f"| Source 1 | `chats.jsonl`: {chats} tokens |" in gguf_card(plan, None, [])
+    named = (plan.sources[0].model_copy(update={"name": "hf://datasets/a/b@c#split=train"}),)
+    assert 'datasets: ["a/b"]' in gguf_card(plan.model_copy(update={"sources": named}), None, [])
     result = History([]).result(plan, planned.checked.recipe.millpond, None)
     assert result.sources == plan.sources
 
