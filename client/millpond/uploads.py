@@ -17,7 +17,6 @@ from millpond_platform.wire.openai.files import File
 
 Upload = Callable[[Path], File]
 
-_FIELDS = ("trainingFile", "validationFile", "keptOutFile")
 _MAX_JOB_NAME = 200
 
 
@@ -53,9 +52,11 @@ class Uploaded(NamedTuple):
         def entry(source: DataSource, files: list[File]) -> Any:
             return files[0].id if is_plain else source.wire() | {"files": [one.id for one in files]}
 
-        entries = [[entry(*one) for one in side] for side in named]
-        return {key: found or None for key, found in zip(_FIELDS, entries, strict=True)} | {
-            _FIELDS[0]: entries[0]
+        train, held_out, kept_out = ([entry(*one) for one in side] for side in named)
+        return {
+            "trainingFile": train,
+            "validationFile": held_out or None,
+            "keptOutFile": kept_out or None,
         }
 
 

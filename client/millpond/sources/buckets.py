@@ -15,7 +15,7 @@ from millpond_platform.common.data_files import (
     is_hidden,
     known_format,
 )
-from millpond_platform.common.errors import DataError
+from millpond_platform.common.errors import DataError, StorageError
 from millpond_platform.common.progress import Observer
 
 if TYPE_CHECKING:
@@ -35,6 +35,8 @@ def fetch_from_bucket(url: str, split: str | None, folder: Path, observer: Obser
     observer.status(f"Listing {name}")
     try:
         return _fetch(Storage.at(url), name, split, folder, observer)
+    except TimeoutError as error:  # which is no fault of the request
+        raise StorageError(f"Cannot read {name} ({error.strerror}). Try again later.") from None
     except (OSError, pa.ArrowException) as error:
         cause = str(getattr(error, "strerror", None) or error).replace(url, name).rstrip(". \n")
         raise DataError(
