@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from millpond.cli import track
 from millpond.cli.local.folder_feed import FolderFeed
 from millpond.cli.local.run_view import LocalCaps, RunView
 from millpond.cli.terminal import Terminal
@@ -66,12 +65,13 @@ def test_both_follow_a_job_and_a_later_command_adds_only_the_rest(
     with wandb_server.running_wandb() as wandb:
         wandb_server.point_at(monkeypatch, wandb.url, tmp_path)
         job, attempt = started(pond, sums, 4)
-        first = Trackers(print, mlflow=True, wandb=True)
+        wandb.refusals, notes = 1, []
+        first = Trackers(notes.append, mlflow=True, wandb=True)
         first.follow(JobFeed(pond.ann.client, job.id))
         attempt.train(1, 2)
         pond.tick()
         wait_until(lambda: mlflow.curve("train/loss") == losses(2))
-        wait_until(lambda: job.id in wandb.runs)
+        wait_until(lambda: any("W&B is not taking" in note for note in notes))
         assert first.close(120) is None
         assert wandb.runs[job.id].curve("train/loss") == losses(2)
         assert mlflow.runs()[0].info.status == "RUNNING"
@@ -100,7 +100,7 @@ def test_a_hung_tracker_neither_fails_nor_holds_a_sweep(pond, millpond, command,
         pond.attempt(job).succeed()
         pond.tick()
 
-    monkeypatch.setattr(track, "SECONDS_TO_CLOSE", 0)
+    monkeypatch.setattr("millpond.cli.trackers.SECONDS_TO_CLOSE", 0)
     with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor() as pool:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
         monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "100000")

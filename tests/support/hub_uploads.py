@@ -3,10 +3,11 @@
 import base64
 import json
 import re
-import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from support.loopback import served
 
 WRITER, READER = "hf_writer", "hf_reader"  # both are ann's
 _ROUTE = re.compile(r"/api/models/([^/]+/[^/]+)(.*)")
@@ -84,13 +85,5 @@ def running_hub():
 
         do_GET = do_POST
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        hub.url = f"http://127.0.0.1:{server.server_port}"
-        try:
-            yield hub
-        finally:
-            server.shutdown()
+    with served(Handler) as hub.url:
+        yield hub

@@ -2,10 +2,11 @@
 
 import gzip
 import json
-import threading
 from collections import defaultdict
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from support.loopback import served
 
 KEY = "k" * 40
 
@@ -38,6 +39,7 @@ class Run:
 class Wandb:
     def __init__(self):
         self.runs, self.url = defaultdict(Run), None
+        self.refusals = 0  # of the next requests to open a run
 
     def answer(self, path, asked):
         if path.endswith("/file_stream"):
@@ -53,6 +55,9 @@ class Wandb:
         if "upsertBucket" in query:
             self.runs[name].fields |= {key: one for key, one in given.items() if one}
             return {"data": {"upsertBucket": {"bucket": self.runs[name].bucket(name)}}}
+        if "RunResumeStatus" in query and self.refusals:
+            self.refusals -= 1
+            return {"errors": [{"message": "Not now."}]}
         if "RunResumeStatus" in query:
             bucket = self.runs[name].bucket(name) if name in self.runs else None
             return {"data": {"model": {"bucket": bucket}}}
@@ -75,16 +80,8 @@ def running_wandb():
             self.end_headers()
             self.wfile.write(reply)
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        wandb.url = f"http://127.0.0.1:{server.server_port}"
-        try:
-            yield wandb
-        finally:
-            server.shutdown()
+    with served(Handler) as wandb.url:
+        yield wandb
 
 
 def point_at(patch, url, folder):

@@ -21,7 +21,7 @@ from millpond.cli.flags import (
 )
 from millpond.cli.help import COSTS, HARDWARE
 from millpond.cli.terminal import Terminal
-from millpond.cli.track import trackers_of
+from millpond.cli.trackers import trackers_of
 from millpond.client import Client
 from millpond.drafting import parent_settings
 from millpond.graders import with_graders_read

@@ -10,7 +10,8 @@ from millpond.cli.remote import JobId, connect
 from millpond.cli.score_view import show_comparison
 from millpond.cli.scoreboard_view import show_scoreboard
 from millpond.cli.terminal import Terminal
-from millpond.cli.track import runs_named, trackers_of
+from millpond.cli.track import runs_named
+from millpond.cli.trackers import trackers_of
 from millpond.client import Client, compared_job
 from millpond.installation import require_whole_product
 from millpond.parents import is_job

@@ -1,7 +1,5 @@
-"""`millpond track`, and the trackers of the other commands."""
+"""`millpond track`, which sends the metrics of runs that have already started."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -15,27 +13,9 @@ from millpond.job_names import job_or_location
 from millpond.parents import is_job
 from millpond.sweeps import sweep_named
 from millpond.tracking.job_feed import JobFeed
-from millpond.tracking.trackers import SECONDS_TO_CLOSE, Feed, Trackers
+from millpond.tracking.trackers import Feed, Trackers
 from millpond_platform.common.errors import InputError
 from millpond_platform.spec.sweep import SWEEP_ID_START
-
-
-def trackers_of(
-    terminal: Terminal,
-    *,
-    mlflow: bool,
-    wandb: bool,
-    seconds_to_spare: Callable[[], float] = lambda: SECONDS_TO_CLOSE,
-) -> Trackers:
-    """Starts the trackers that were asked for. They close once the command has shown its result."""
-    trackers = Trackers(terminal.note, mlflow=mlflow, wandb=wandb)
-
-    @terminal.callback
-    def close() -> None:
-        with suppress(KeyboardInterrupt):  # which only cuts the wait short
-            trackers.close_quietly(min(seconds_to_spare(), SECONDS_TO_CLOSE))
-
-    return trackers
 
 
 def track(
@@ -77,7 +57,5 @@ def runs_named(name: str) -> list[str]:
 def _folder_feed(location: str) -> Feed:
     require_whole_product(f"Tracking the folder {location}", "Or give a job's name or id.")
     from millpond.cli.local.folder_feed import FolderFeed
-    from millpond_platform.runs.folder import RunFolder
 
-    (folder := RunFolder(location)).run()  # which refuses a folder that holds no run
-    return FolderFeed(folder)
+    return FolderFeed.at(location)

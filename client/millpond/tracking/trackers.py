@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from typing import Protocol
 
 from millpond.tracking.updates import Report, Update
-from millpond_platform.common.errors import InputError, MillpondError, ServiceError
+from millpond_platform.common.errors import InputError, ServiceError
 from millpond_platform.common.progress import Notify
 
 SECONDS_TO_CLOSE = 10.0
@@ -29,7 +29,7 @@ class Feed(Protocol):
     target: str  # the run, as `millpond track` takes it
 
     def updates(self, *, is_last: bool) -> Iterator[Update]:
-        """Yields what is new. After a MillpondError or an OSError it can be called again."""
+        """Yields what is new. After an error it can be called again."""
 
 
 class _Sender:
@@ -175,6 +175,6 @@ class Trackers:
                 for update in feed.updates(is_last=is_last):
                     for sender in self._senders:
                         sender.write(update)
-            except (MillpondError, OSError) as error:
+            except Exception as error:  # which must not reach the run, or end the other feeds
                 has_read_all, self._unread = False, str(error) * is_last
         return has_read_all

@@ -53,14 +53,18 @@ class WandbRuns:
     def open(self, run: TrackedRun) -> str:
         import wandb
 
-        own = wandb.init(
-            project=self._project,
-            id=run.id,
-            name=run.name,
-            config=run.settings,
-            resume="allow",
-            reinit="create_new",
-        )
+        try:
+            own = wandb.init(
+                project=self._project,
+                id=run.id,
+                name=run.name,
+                config=run.settings,
+                resume="allow",
+                reinit="create_new",
+            )
+        except wandb.Error:  # after which W&B's process would refuse that id as being in use
+            wandb.setup().ensure_service().inform_finish(run.id)
+            raise
         own.define_metric(_STEP, hidden=True)
         own.define_metric("*", step_metric=_STEP)
         self._sent[run.id] = json.loads(own.summary.get(_SENT) or "{}")

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field, ValidationError
 
@@ -33,6 +33,11 @@ class FolderFeed:
         self._run: TrackedRun | None = None
         self._new: deque[Event] = deque()
         self._is_training_here = False
+
+    @classmethod
+    def at(cls, location: str) -> Self:
+        (folder := RunFolder(location)).run()  # which refuses a folder that holds no run
+        return cls(folder)
 
     def add(self, event: Event) -> None:
         self._is_training_here = True

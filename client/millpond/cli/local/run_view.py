@@ -16,7 +16,7 @@ from millpond.cli.qualification_view import FullRun, Span
 from millpond.cli.score_view import show_samples, show_scores
 from millpond.cli.scoreboard_view import show_scoreboard
 from millpond.cli.terminal import FAILED, INTERRUPTED, Terminal
-from millpond.cli.track import trackers_of
+from millpond.cli.trackers import trackers_of
 from millpond_platform.common.errors import CapError, RunInterruptedError
 from millpond_platform.common.text import counted
 from millpond_platform.common.units import assumed_price, cost, dollars, duration, microdollars, usd
