@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from millpond_platform.common.errors import FolderError
 from millpond_platform.common.hashes import sha256
-from millpond_platform.results.adapter import WEIGHTS_FILE
+from millpond_platform.results.adapter import PLAN_FILE, WEIGHTS_FILE
 from millpond_train.model.loaded_model import TrainedAdapter
 from millpond_train.model.loading import load_base
 from support import hub_uploads
@@ -199,10 +199,18 @@ def test_a_push_is_private_has_no_paths_and_replaces_the_last(
     assert not [name for name, one in repo.files.items() if str(base.parent).encode() in one]
 
     repo.files |= {"LICENSE": b"", "old/model.safetensors": b"", "model-1-of-2.safetensors": b""}
-    status, said = export(runs["head"], "--merged", "--push", "ann/triage", "--public")
+    plan, counts = json.loads((folder / PLAN_FILE).read_text()), {"weight": 1, "isHeldOut": False}
+    counts |= dict.fromkeys(("rowsRead", "rows", "heldOutRows", "trainedRows", "rowLimit"), 1)
+    counts |= {"tokens": 1, "trainedTokens": 1}
+    names = [f"{base.parent}/é|a.jsonl", f"s3:/{base.parent}/b.jsonl", "hf://datasets/acme/c"]
+    plan["sources"] = [counts | {"name": name} for name in names]
+    (folder / PLAN_FILE).write_text(json.dumps(plan))
+    status, said = export(folder, "--merged", "--push", "ann/triage", "--public")
+    pushed = [one["name"] for one in json.loads(repo.files[PLAN_FILE])["sources"]]
+    assert pushed == ["é|a.jsonl", "b.jsonl", "hf://datasets/acme/c"]
     assert (status, said["hub"]["private"], repo.commits) == (0, True, 2)
     written = {path.name for path in Path(said["path"]).iterdir()}
-    assert repo.files.keys() == written | {"LICENSE", "old/model.safetensors"}
+    assert repo.files.keys() == written - {"customers.jsonl"} | {"LICENSE", "old/model.safetensors"}
     assert not [name for name, one in repo.files.items() if str(base.parent).encode() in one]
 
     assert export(runs["head"], "--push", "open", "--public", out="open")[0] == 0
