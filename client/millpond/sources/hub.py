@@ -207,6 +207,7 @@ def _explaining(repository: str, revision: str | None) -> Iterator[None]:
                 "again later."
             ) from None
         fault = (
-            "is not in the cache as it is named here, and HF_HUB_OFFLINE is set. Unset that once"
+            "is not in the cache with that revision and split, and HF_HUB_OFFLINE is set. Fetch "
+            "it once without that"
         )
     raise DataError(f"The dataset {repository!r} {fault}.")
