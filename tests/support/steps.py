@@ -16,7 +16,7 @@ from millpond_train.model.loading import load_base
 from millpond_train.step.lora import add_adapter
 from millpond_train.step.passes import add_gradients
 from support.models import build_model
-from support.oracle import mean_loss
+from support.oracle import log_probs, mean_loss
 
 LLAMA_PATHS = frozenset(FastPath) - GPU_PATHS
 COMMON_PATHS = LLAMA_PATHS - {FastPath.FUSED_BLOCK}
@@ -101,6 +101,18 @@ def examples_under_one_prefix():
     return [example for example in forking_examples() if len(example.tokens) > 14][:-1]
 
 
+def any_loss(examples):
+    """Random weights for the trained tokens, and the plain model's loss under them."""
+    count = sum(example.trained_count for example in examples)
+    weights = np.random.default_rng(0).uniform(-1, 3, count) / count
+
+    def weighted(model, examples):
+        found = torch.cat([log_probs(model, example) for example in examples])
+        return -found @ torch.tensor(weights).to(found)
+
+    return weights, weighted
+
+
 def gradients(model):
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     found = Gradients({name: p.grad.float() for name, p in trained.items()})
@@ -132,8 +144,8 @@ def fast(model, examples, device, budget=4096, weights=None):
     forest, stems = (path in model.fast_paths for path in (FastPath.FOREST, FastPath.SHARED_STEM))
     [batches] = pack(examples, budget=budget, forest=forest, stems=stems)
     weights = np.full(trained, 1 / trained) if weights is None else weights
-    log_probs = add_gradients(model, batches, weights, device).double().cpu().numpy()
-    return Outcome(-(weights * log_probs).sum(), gradients(model.adapted))
+    found = add_gradients(model, batches, weights, device).double().cpu().numpy()
+    return Outcome(-(weights * found).sum(), gradients(model.adapted))
 
 
 def assert_same(actual, expected):

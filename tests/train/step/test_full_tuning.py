@@ -1,6 +1,5 @@
 """Every weight's gradient by the fast paths, against plain transformers."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -9,10 +8,10 @@ from millpond_platform.spec.targets import BUCKET_HEAD, SCORE_HEAD
 from millpond_train.step import block_parts, loss
 from millpond_train.step.model import StepModel
 from millpond_train.step.probe import drop_wrong_paths
-from support.oracle import log_probs
 from support.steps import (
     COMMON_PATHS,
     LLAMA_PATHS,
+    any_loss,
     assert_same,
     examples_under_one_prefix,
     fast,
@@ -39,13 +38,7 @@ def test_all_weights_get_the_plain_gradients_of_any_loss(
     monkeypatch.setitem(LOGIT_CHUNK_ROWS, device.type, 9)
     monkeypatch.setitem(SOFTMAX_ROWS, device.type, 4)
     whole, examples = load_whole(tmp_path, device, architecture, dtype), examples_under_one_prefix()
-    count = sum(example.trained_count for example in examples)
-    weights = np.random.default_rng(0).uniform(-1, 3, count) / count
-
-    def weighted(model, examples):
-        found = torch.cat([log_probs(model, example) for example in examples])
-        return -found @ torch.tensor(weights).to(found)
-
+    weights, weighted = any_loss(examples)
     expected, model = plain(whole, examples, weighted), StepModel(whole, paths)
     assert drop_wrong_paths(model, model, device) == {}
     for budget in (4096, 24):

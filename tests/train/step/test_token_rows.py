@@ -2,7 +2,6 @@
 
 from copy import deepcopy
 
-import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -12,10 +11,10 @@ from millpond_train.step import loss
 from millpond_train.step.model import StepModel
 from millpond_train.step.probe import drop_wrong_paths
 from millpond_train.step.token_rows import add_rows
-from support.oracle import log_probs
 from support.steps import (
     COMMON_PATHS,
     LLAMA_PATHS,
+    any_loss,
     assert_same,
     examples_under_one_prefix,
     fast,
@@ -65,13 +64,7 @@ def test_the_rows_get_pefts_gradients_of_any_loss(
 ):
     monkeypatch.setitem(LOGIT_CHUNK_ROWS, device.type, 9)
     own, pefts = own_and_pefts(load_whole(tmp_path, device, architecture, dtype))
-    count = sum(example.trained_count for example in EXAMPLES)
-    weights = np.random.default_rng(0).uniform(-1, 3, count) / count
-
-    def weighted(model, examples):
-        found = torch.cat([log_probs(model, example) for example in examples])
-        return -found @ torch.tensor(weights).to(found)
-
+    weights, weighted = any_loss(EXAMPLES)
     expected, model = plain(pefts, EXAMPLES, weighted), StepModel(own, paths)
     for gradients in filter(None, (expected.gradients, expected.gradients.exact)):
         for name in [name for name in gradients if ".token_adapter." in name]:

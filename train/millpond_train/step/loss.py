@@ -52,7 +52,7 @@ class ChunkedHead(nn.Linear):
             return _TrainedHead.apply(hidden, self.weight, self.bias, loss)
         if own is not None:
             loss = loss._replace(own_ids=self.own_ids, own_slots=self.own_slots)
-        return _FrozenHead.apply(hidden, self.weight, self.bias, own, loss)
+        return _FrozenHead.apply(hidden, self.weight, self.bias, loss, own)
 
 
 class _Loss(NamedTuple):
@@ -151,8 +151,8 @@ class _FrozenHead(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        of_rows: Tensor | None,
         loss: _Loss,
+        of_rows: Tensor | None = None,
     ) -> Tensor:
         if not any(ctx.needs_input_grad):
             return loss.log_probs(hidden, weight, bias, None, of_rows)[0]
@@ -174,7 +174,7 @@ class _FrozenHead(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (descent, differences, left, slopes), loss = ctx.saved_tensors, ctx.loss
         rows_grad = None if left is None else loss.rows_grad(grad, left, slopes)
-        return loss.hidden_grad(grad, descent, differences), None, None, rows_grad, None
+        return loss.hidden_grad(grad, descent, differences), None, None, None, rows_grad
 
 
 class _TrainedHead(torch.autograd.Function):
