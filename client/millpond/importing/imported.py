@@ -159,7 +159,7 @@ def _trackers(t: Translation, words: list[str]) -> dict[str, str]:
         t.mark(
             "report_to", "translated", "Flags of the command that trains. TensorBoard needs none."
         )
-    variables = {}
+    variables: dict[str, str] = {}
     for name, keys in (("wandb", "project entity mode"), ("mlflow", "experiment_name")):
         own = {key: t.get(key, str) for key in (f"{name}_{one}" for one in keys.split())}
         is_on = name in reported or t.get(f"use_{name}", bool) or next(iter(own.values()))

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import get_args
 
-from millpond.importing.translation import Translation
+from millpond.importing.translation import Status, Translation
 from millpond_platform.spec.methods import DpoLoss
 
 _GRPO_LOSSES = ("grpo", "dapo", "dr_grpo", "cispo")
@@ -90,7 +90,7 @@ def _loss(t: Translation, within: str) -> None:
             t.mark(key, "not_needed", f"It is {loss}'s own bound.")
     elif loss != "cispo":
         t.put("clip_range", down, low)
-        status = "not_needed" if up == down else "no_equivalent"
+        status: Status = "not_needed" if up == down else "no_equivalent"
         t.mark(high, status, "millpond.clipRange sets both bounds.")
 
 

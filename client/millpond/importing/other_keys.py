@@ -6,7 +6,7 @@ from typing import Any
 
 from millpond.importing.translation import Status
 
-_OFF = (False, "false", "no", "off", "none", "", [], {})  # 0 is equal to False
+_OFF: tuple[Any, ...] = (False, "false", "no", "off", "none", "", [], {})  # 0 is equal to False
 
 # Whatever their values, these do not change what is trained.
 _NOT_NEEDED = {

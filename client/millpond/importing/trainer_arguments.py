@@ -130,7 +130,8 @@ def _schedule(t: Translation, defaults: Defaults) -> None:
         t.put("lr_schedule", nearest, names, f"Millpond has no {schedule} schedule.")
 
     warmup, steps = t.get("warmup_steps", float), t.value("max_steps")
-    if warmup is None or (not warmup and t.get("warmup_ratio", float)):
+    ratio = t.get("warmup_ratio", float)
+    if warmup is None or (not warmup and ratio):
         t.mark("warmup_steps", "not_needed", "warmup_ratio takes its place.")
         t.copy("warmup_ratio", "warmup_ratio", defaults.warmup_ratio)
         return

@@ -66,8 +66,8 @@ def _method(t: Translation) -> MethodName:
     found = [name for name, keys in _TELLING.items() if t.config.keys() & keys.split()]
     found += ["reward_model"] * (t.config.get("lora_task_type") == "SEQ_CLS")
     found += [_WORDS[word]] if word else []
-    found += ["kto"] * (t.config.get("loss_type") == "kto") + ["dpo"] * ("beta" in t.config)
-    method = found[0] if found else "sft"
+    found += ["kto"] * (t.config.get("loss_type") == "kto")
+    method = found[0] if found else "dpo" if "beta" in t.config else "sft"
     t.notes.append(
         f"A TRL config does not name its script. This one was taken for {METHODS[method].title}. "
         "If that is wrong, import it again with --method."
