@@ -32,7 +32,8 @@ assert not {"ray", "torch", "transformers", "pyarrow", "numpy"} & set(sys.module
 def test_every_library_that_the_source_imports_is_declared():
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     project, extras = settings["project"], settings["project"]["optional-dependencies"]
-    wanted = [*project["dependencies"], *extras["mlflow"], *extras["wandb"], *extras["nf4"]]
+    del extras["dev"]
+    wanted = [*project["dependencies"], *(one for extra in extras.values() for one in extra)]
     declared = {canonicalize_name(Requirement(one).name) for one in wanted}
     packages = [
         ROOT / one for one in settings["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]

@@ -11,7 +11,7 @@ _THOUSANDS = re.compile(r"\d{1,3}(,\d{3})*,0\d\d(,\d{3})*")  # as in 2,048, whic
 
 
 def numbers_in(setting: Setting, text: str, *, sweeps: bool) -> list[int | float]:
-    kind = "a whole number" if setting.type is int else "a number"
+    kind = "an integer" if setting.type is int else "a number"
     example = "2e-4" if setting.name == "lr" else "8" if setting.type is int else "0.5"
     fault = f"{setting.flag} is {text!r:.80}. Give {kind} such as {example}"
     if _THOUSANDS.fullmatch(text):

@@ -1,7 +1,7 @@
 """The commands that download a job's outputs and compare runs."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -60,7 +60,7 @@ def compare(
         typer.Argument(metavar="JOB_OR_DIR...", help="Jobs' names or ids, sweeps, or run folders."),
     ],
     by: Annotated[
-        Literal[comparison.RANKED_BY] | None,
+        comparison.RankedBy | None,
         option(
             "METRIC",
             f"What to rank by: {', '.join(comparison.RANKED_BY)}. "

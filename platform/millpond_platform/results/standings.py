@@ -20,7 +20,7 @@ from millpond_platform.results.scores import (
 from millpond_platform.spec.flags import omitted_at
 from millpond_platform.spec.methods import METHODS, MethodName
 
-RankedBy = Literal["loss", "accuracy", "reward"] | Metric
+RankedBy = Literal["loss", "accuracy", "reward", Metric]
 FIGURE_NAMES: dict[RankedBy, str] = {
     "loss": "Loss",
     "accuracy": "Preference accuracy",
