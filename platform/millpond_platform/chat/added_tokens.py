@@ -7,9 +7,9 @@ from typing import Any
 
 from millpond_platform.common.errors import ParentError, RecipeError
 from millpond_platform.common.messages import say
-from millpond_platform.results.adapter import TOKENIZER_CONFIG, TOKENIZER_FILE
 from millpond_platform.spec.vocabulary import AddedToken
 
+_TOKENIZER, _CONFIG = "tokenizer.json", "tokenizer_config.json"
 _LISTS_OF_SPECIAL_TOKENS = ("additional_special_tokens", "extra_special_tokens")
 
 
@@ -92,10 +92,10 @@ def write_tokens(folder: Path, tokens: Sequence[AddedToken]) -> None:
         text = json.dumps(content, ensure_ascii=False, indent=None if "model" in content else 2)
         (folder / name).write_text(text + "\n", encoding="utf-8")
 
-    whole, config = read(TOKENIZER_FILE), read(TOKENIZER_CONFIG)
+    whole, config = read(_TOKENIZER), read(_CONFIG)
     changed = {one.id: {"id": one.id, **one.settings} for one in tokens}
     added = {one["id"]: one for one in whole["added_tokens"]} | changed
-    write(TOKENIZER_FILE, whole | {"added_tokens": [added[number] for number in sorted(added)]})
+    write(_TOKENIZER, whole | {"added_tokens": [added[number] for number in sorted(added)]})
     # llama.cpp's converter reads a SentencePiece model's added tokens from these two.
     if "added_tokens_decoder" in config or (folder / "tokenizer.model").exists():
         listed = config.get("added_tokens_decoder", {})
@@ -105,7 +105,7 @@ def write_tokens(folder: Path, tokens: Sequence[AddedToken]) -> None:
         write("added_tokens.json", kept | {one.content: one.id for one in tokens})
     special = {one["content"] for one in added.values() if one["special"]}
     roles = {role: one.content for one in tokens for role in one.roles}
-    files = {TOKENIZER_CONFIG: config, "special_tokens_map.json": None}
+    files = {_CONFIG: config, "special_tokens_map.json": None}
     for name, content in files.items():
         if content := content or read(name):
             for key in _LISTS_OF_SPECIAL_TOKENS:
