@@ -1,6 +1,6 @@
 """Uploads a job's data from wherever it is, and names it as the short request does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set, ValuesView
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,6 @@ from millpond_platform.wire.openai.files import File
 
 Upload = Callable[[Path], File]
 
-_FIELDS = ("trainingFile", "validationFile", "keptOutFile")
 _MAX_JOB_NAME = 200
 
 
@@ -53,9 +52,11 @@ class Uploaded(NamedTuple):
         def entry(source: DataSource, files: list[File]) -> Any:
             return files[0].id if is_plain else source.wire() | {"files": [one.id for one in files]}
 
-        entries = [[entry(*one) for one in side] for side in named]
-        return {key: found or None for key, found in zip(_FIELDS, entries, strict=True)} | {
-            _FIELDS[0]: entries[0]
+        train, held_out, kept_out = ([entry(*one) for one in side] for side in named)
+        return {
+            "trainingFile": train,
+            "validationFile": held_out or None,
+            "keptOutFile": kept_out or None,
         }
 
 
@@ -92,6 +93,8 @@ def upload_paths(upload: Upload, notify: Notify, data: DataPaths) -> Uploaded:
 def _sources_in(side: Any) -> list[Source]:
     if side is None:
         return []
+    if isinstance(side, Iterator | Set | ValuesView):  # of rows, or of paths as from `glob`
+        side = list(side)
     is_several = isinstance(side, list | tuple) and not (side and is_row(side[0]))
     several = side if is_several else [side]
     return [one if isinstance(one, Source) else Source(one) for one in several]

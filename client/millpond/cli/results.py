@@ -1,7 +1,7 @@
 """The commands that download a job's outputs and compare runs."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -10,7 +10,8 @@ from millpond.cli.remote import JobId, connect
 from millpond.cli.score_view import show_comparison
 from millpond.cli.scoreboard_view import show_scoreboard
 from millpond.cli.terminal import Terminal
-from millpond.cli.track import runs_named, trackers_of
+from millpond.cli.track import runs_named
+from millpond.cli.trackers import trackers_of
 from millpond.client import Client, compared_job
 from millpond.installation import require_whole_product
 from millpond.parents import is_job
@@ -59,7 +60,7 @@ def compare(
         typer.Argument(metavar="JOB_OR_DIR...", help="Jobs' names or ids, sweeps, or run folders."),
     ],
     by: Annotated[
-        Literal[comparison.RANKED_BY] | None,
+        comparison.RankedBy | None,
         option(
             "METRIC",
             f"What to rank by: {', '.join(comparison.RANKED_BY)}. "
