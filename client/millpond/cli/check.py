@@ -47,8 +47,14 @@ def _show(terminal: Terminal, report: Report, examples: list[ShownText]) -> None
     for shown in examples:
         terminal.print(_heading(shown, report.method, bracketed), "bold")
         terminal.print(_coloured(shown, bracketed) + "\n")
+        if teacher := shown.teacher:
+            size, legend = counted(teacher.tokens, "token"), _legend(bracketed)
+            terminal.print(f"{shown.place}, teacher: {size}, with its own part {legend}", "bold")
+            terminal.print(_coloured(teacher, bracketed) + "\n")
         if shown.for_graders:
-            terminal.print(f"{shown.place}: for the graders only", "bold")
+            is_graded = METHODS[report.method].is_graded
+            use = "the graders" if is_graded else "scoring, if the row is held out"
+            terminal.print(f"{shown.place}: for {use}" + " only" * is_graded, "bold")
             terminal.print("".join(f"  {name}: {to}\n" for name, to in shown.for_graders.items()))
 
     _show_summary(terminal, "Data", report, report.method)
@@ -73,11 +79,19 @@ def _show(terminal: Terminal, report: Report, examples: list[ShownText]) -> None
         terminal.print("No bad rows.", "green")
 
 
+def _legend(bracketed: bool) -> str:
+    return "between ⟦ and ⟧" if bracketed else "in green"
+
+
 def _heading(shown: ShownText, method: MethodName, bracketed: bool) -> str:
     name = f"{shown.place}, {shown.label}" if shown.label else shown.place
-    size, legend = counted(shown.tokens, "token"), "between ⟦ and ⟧" if bracketed else "in green"
+    size, legend = counted(shown.tokens, "token"), _legend(bracketed)
     if shown.label == "prompt":
         return f"{name}: {size}"
+    if method == "opd":
+        return f"{name}: {size}, which are all that the student and the teacher see"
+    if shown.teacher:
+        return f"{name}, student: {size}, which are all that it sees"
     if METHODS[method].samples:
         return f"{name}: {size}, which are all that the policy sees"
     if method == "reward_model":  # the token is named, since it is often a line break
@@ -104,6 +118,14 @@ def _show_summary(terminal: Terminal, title: str, summary: Summary, method: Meth
             f"  {rows}, {summary.answered_rows:,} of them with an expected answer",
             f"  {counted(summary.tokens, 'token')}, {counted(summary.duplicate_rows, 'duplicate')}",
         ]
+    if teacher := summary.teacher:
+        advice = f", and up to {teacher.advice_room:,} of advice in each" * bool(
+            teacher.advice_room
+        )
+        lines.append(
+            f"  {counted(teacher.tokens, 'token')} in the teacher's prompts, "
+            f"{teacher.longest:,} in the longest{advice}"
+        )
     tallest = max((band.examples for band in summary.lengths), default=1)
     for band in summary.lengths:
         bar = "█" * -(-band.examples * _BAR_WIDTH // tallest)

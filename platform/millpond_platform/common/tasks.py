@@ -6,6 +6,8 @@ from pydantic import Field
 
 from millpond_platform.common.documents import Document
 
+CONTEXT_COLUMN = "privilegedcontext"  # TRL's, for what only a teacher sees, as a plain key
+
 
 class Task(Document):
     messages: list[dict[str, Any]]  # the prompt, without a last reply

@@ -60,7 +60,10 @@ MAX_SHAPES_NAMED = 10
 _ROOM_IN_A_SHAPES_NAME = 300  # characters, for the ignored columns
 MAX_IGNORED_KEPT = 1_000
 _FLAGS = say("{--prompt-column} and {--completion-column}")
-_OR_GRPO = say(" To train on prompts whose replies are sampled and graded, use {--method} grpo.")
+_OR_GRPO = say(
+    " To train on prompts whose replies are sampled, use {--method} grpo with a grader, opd with a "
+    "teacher, or opsd with worked solutions."
+)
 
 
 class UnknownShapeError(BadRowError):

@@ -118,7 +118,7 @@ def open_source(
                         source.refuse_if_unusable()
         source.refuse_if_unusable()
         side = "training" if for_training else "scored" if options.is_scored else "held-out"
-        _note_columns(source.readers, side, observer)
+        _note_columns(source.readers, side, options.columns.method, observer)
         among = source.within_limits(seed, split)
         if not most and len(among) > MAX_EXAMPLES and any(part.source.rows for part in parts):
             raise _too_many_rows(for_training=for_training)
@@ -131,9 +131,14 @@ def _files_of(parts: Sequence[Part]) -> list[Path]:
     return [file for part in parts for file in part.files]
 
 
-def _note_columns(readers: Sequence[Reader], side: str, observer: Observer) -> None:
+def _note_columns(readers: Sequence[Reader], side: str, method: str, observer: Observer) -> None:
     ignored = dict.fromkeys(name for reader in readers for name in reader.ignored)
-    if ignored and isinstance(readers[0], PromptReader):
+    if ignored and method in ("opd", "opsd", "sdft"):  # which may have no graders
+        observer.note(
+            f"Neither the student nor its teacher will see {counted(len(ignored), 'column')} of "
+            f"the {side} data: {listed(ignored)}."
+        )
+    elif ignored and isinstance(readers[0], PromptReader):
         observer.note(
             f"Only the graders will see {counted(len(ignored), 'column')} of the {side} data: "
             f"{listed(ignored)}."
@@ -147,6 +152,11 @@ def _note_columns(readers: Sequence[Reader], side: str, observer: Observer) -> N
         observer.note(
             f"{listed([column])} is empty in {counted(rows, 'row')} of the {side} data, so the "
             "prompt there has only the other columns."
+        )
+    if longer := sum(one.longer_chats for one in readers if isinstance(one, PromptReader)):
+        observer.note(
+            f"Using only the last reply in {counted(longer, 'chat')} of the {side} data. Earlier "
+            "replies stay in the prompt. To learn one, give it a row that ends with it."
         )
     if narrowed := sum(one.narrowed for one in readers if isinstance(one, PreferenceReader)):
         observer.note(

@@ -18,6 +18,7 @@ from pydantic import BaseModel, Field, StringConstraints, ValidationError
 import millpond_platform
 from millpond_platform.common.units import GIB
 from millpond_platform.grading import bubblewrap
+from millpond_platform.grading.grades import MAX_FEEDBACK
 from millpond_platform.grading.host import LARGEST_SCORE, MAX_PARTS
 from millpond_platform.grading.supervisor import MAX_PROCESSES, kill_descendants
 
@@ -31,12 +32,13 @@ _START = (
 Question = tuple[int, str, Any, dict[str, Any]]  # a number, a judge, messages and sampling
 _Score = Annotated[float, Field(ge=-LARGEST_SCORE, le=LARGEST_SCORE, allow_inf_nan=False)]
 _Text = Annotated[str, StringConstraints(max_length=2_000)]
+_Feedback = Annotated[str, StringConstraints(max_length=MAX_FEEDBACK)]
 _Parts = Annotated[dict[_Text, _Score], Field(max_length=MAX_PARTS)]
 
 
 class Answer(BaseModel):
     takes_batches: bool = False
-    grades: list[tuple[_Score | None, _Parts, _Text | None, bool | None, _Text | None]] = []
+    grades: list[tuple[_Score | None, _Parts, _Text | None, bool | None, _Feedback | None]] = []
     error: _Text | None = None
     is_spent: bool = False  # it is out of memory or of scratch space, which may last
     exit_code: int | None = None

@@ -22,6 +22,7 @@ _Function = Callable[..., Any]
 # Where a row has no such column, a function that names one of these gets the expected reply.
 _EXPECTED = ("expected", "answer", "solution", "ground_truth")
 _READS_MESSAGES = re.compile(r"""["']content["']|\btrl\.rewards\b""")
+_SCORES = ("score", "reward")  # where a dict has its reward
 _MODULE = "millpond_reward"
 
 
@@ -153,16 +154,24 @@ def _event_loop() -> Any:
 
 
 def _grade_of(score: Any) -> Grade:
-    parts = {}
-    if isinstance(score, Mapping) and "score" in score:
-        numbers = {str(name): _number(value) for name, value in score.items() if name != "score"}
+    parts, feedback = {}, None
+    if isinstance(score, Mapping) and (key := next(filter(score.__contains__, _SCORES), None)):
+        numbers = {str(name): _number(value) for name, value in score.items() if name != key}
         parts = {name: number for name, number in numbers.items() if number is not None}
-        score = score["score"]
+        score, feedback = score[key], _as_text(score.get("feedback"))
     if score is None:
         return Grade(None)
     if (reward := _number(score)) is None:
         return Grade(None, error=f"It gave {score!r:.60}, which is not a number.")
-    return Grade(reward, parts, passed={0.0: False, 1.0: True}.get(reward))
+    return Grade(reward, parts, passed={0.0: False, 1.0: True}.get(reward), feedback=feedback)
+
+
+def _as_text(feedback: Any) -> str | None:
+    if isinstance(feedback, list | tuple):  # such as a message for each failed test
+        return "\n".join(map(str, feedback))
+    if isinstance(feedback, bytes):  # as a subprocess gives its output
+        return feedback.decode(errors="replace")
+    return None if feedback is None or _number(feedback) is not None else str(feedback)
 
 
 def _number(value: Any) -> float | None:

@@ -1,9 +1,11 @@
 """What every kind of grader takes and gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from millpond_platform.common.tasks import Task
+
+MAX_FEEDBACK = 4_000  # characters
 
 
 class Completion(NamedTuple):
@@ -22,6 +24,15 @@ class Grade(NamedTuple):
     error: str | None = None  # why a grader failed. Its contract may still give a reward
     passed: bool | None = None  # where the graders have a notion of passing
     feedback: str | None = None  # on what is wrong with the reply, which SDPO shows its teacher
+
+
+def joined_feedback(texts: Iterable[str | None]) -> str | None:
+    """Joins feedback, and cuts the middle out of what is too long. An error's cause comes last."""
+    text = "\n\n".join(dict.fromkeys(filter(None, (one and one.strip() for one in texts))))
+    if len(text) > MAX_FEEDBACK:
+        half = (MAX_FEEDBACK - len(" ... ")) // 2
+        text = f"{text[:half]} ... {text[-half:]}"
+    return text.encode(errors="replace").decode() or None
 
 
 class Grader(Protocol):

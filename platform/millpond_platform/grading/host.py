@@ -22,7 +22,7 @@ from millpond_platform.common.tasks import Task
 from millpond_platform.common.units import GIB
 from millpond_platform.grading import kinds
 from millpond_platform.grading.functions import TrlFunction
-from millpond_platform.grading.grades import Completion, Grade, Progress
+from millpond_platform.grading.grades import Completion, Grade, Progress, joined_feedback
 from millpond_platform.spec.graders import FunctionGrader, Grader
 
 LARGEST_SCORE = 1e15  # so that weighted sums, and their squares, stay finite in fp32
@@ -116,6 +116,7 @@ def _sendable(grade: Grade) -> Grade:
         {_printable(name)[:100]: float(score) for name, score in islice(parts, MAX_PARTS)},
         grade.error and _printable(grade.error),
         None if grade.passed is None else bool(grade.passed),
+        joined_feedback([grade.feedback]),
     )
 
 

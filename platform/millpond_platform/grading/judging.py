@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from millpond_platform.chat.reply_formats import split_thought
 from millpond_platform.grading.replies import answer_in
 
 Judge = Callable[[str, list[dict[str, Any]], dict[str, Any]], str]  # model, messages, sampling
@@ -16,6 +17,12 @@ _MAX_THREADS = 64  # each judge has a lower limit of its own
 _NUMBER = r"-?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
 _LABELLED = re.compile(rf"\b(?:result|score|grade|rating)\W{{0,8}}?(?:is )?({_NUMBER})", re.I)
 _ENDING = 20_000  # characters of a judge's reply, in which its verdict is looked for
+_VERDICTS, _REASONS = (
+    ("result", "score", "label"),
+    ("feedback", "reasoning", "reason", "explanation"),
+)
+_FENCE = re.compile(r"^```$|```json$")
+_WORDS_OF_A_VERDICT = 2  # as in "Score: 7", which gives no reason
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -30,14 +37,29 @@ def at_once(ask: Callable[[_In], _Out], cases: Sequence[_In]) -> list[_Out]:
 
 def verdict_in(said: str, *keys: str) -> dict[str, Any]:
     """Returns the last outermost JSON object with one of the keys. Earlier ones may be quotes."""
-    text, end = answer_in(said)[-_ENDING:], 0
-    found: dict[str, Any] = {}
+    return _last_object(answer_in(said)[-_ENDING:], keys)[0]
+
+
+def _last_object(text: str, keys: Sequence[str]) -> tuple[dict[str, Any], int, int]:
+    """Returns it with where it starts and ends."""
+    found: tuple[dict[str, Any], int, int] = ({}, 0, 0)
+    end = 0
     while (start := text.find("{", end)) >= 0:
         end = start + 1
         with suppress(ValueError, RecursionError):
             value, end = json.JSONDecoder().raw_decode(text, start)
-            found = value if value.keys() & keys else found
+            found = (value, start, end) if value.keys() & keys else found
     return found
+
+
+def reasons_in(said: str) -> str | None:
+    """Returns why a judge gave its verdict: its words, those in its JSON, or else its thoughts."""
+    thought, text = split_thought(said, is_open=False)[0], answer_in(said)[-_ENDING:]
+    verdict, start, end = _last_object(text, _VERDICTS)
+    words = [text[:start], text[end:], *(verdict.get(key) for key in _REASONS)]
+    parts = (_FENCE.sub("", one.strip()).strip() for one in words if isinstance(one, str))
+    found = "\n".join(filter(None, parts))
+    return (found if len(found.split()) > _WORDS_OF_A_VERDICT else thought) or None
 
 
 def number_in(said: str) -> float | None:

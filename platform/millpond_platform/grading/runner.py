@@ -9,7 +9,7 @@ from millpond_platform.common.errors import RecipeError
 from millpond_platform.grading import kinds
 from millpond_platform.grading.bubblewrap import why_no_sandbox
 from millpond_platform.grading.child import CallError
-from millpond_platform.grading.grades import Completion, Grade, Progress
+from millpond_platform.grading.grades import Completion, Grade, Progress, joined_feedback
 from millpond_platform.grading.process import Check, GraderProcess
 from millpond_platform.spec.graders import Grader
 from millpond_platform.system.settings import Settings
@@ -173,4 +173,7 @@ def _combined(specs: Sequence[Grader], grades: Sequence[Grade]) -> Grade:
         if spec.weight > 0 and grade.reward is not None and grade.passed is not None
     ]
     passed = all(verdicts) if verdicts else None
-    return Grade(math.fsum(terms), parts, "; ".join(errors) or None, passed)
+    feedback = (grade.feedback for spec, grade in zip(specs, grades, strict=True) if spec.weight)
+    return Grade(
+        math.fsum(terms), parts, "; ".join(errors) or None, passed, joined_feedback(feedback)
+    )

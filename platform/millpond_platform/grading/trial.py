@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from millpond_platform.common.errors import GraderError, RecipeError, blaming
-from millpond_platform.common.tasks import Task
-from millpond_platform.common.text import counted
+from millpond_platform.common.messages import say
+from millpond_platform.common.tasks import CONTEXT_COLUMN, Task
+from millpond_platform.common.text import counted, plain_key
 from millpond_platform.grading.grades import Completion, Grade
 from millpond_platform.grading.kinds import judges_in
 from millpond_platform.grading.openai.faults import may_blame_the_reply
@@ -42,7 +43,7 @@ def try_graders(
     for index, spec in enumerate(recipe.millpond.graders):
         if not isinstance(spec, RewardModelGrader):  # which needs a worker
             with blaming(f"recipe.millpond.graders.{index}", RecipeError):
-                is_trained_on = METHODS[recipe.method].samples and not recipe.millpond.evaluate
+                is_trained_on = METHODS[recipe.method].is_graded and not recipe.millpond.evaluate
                 if isinstance(spec, OpenPondGraders) and is_trained_on:
                     from millpond_platform.grading.openpond import require_training_reward
 
@@ -51,6 +52,8 @@ def try_graders(
                 _report_failures(spec, [grade for pair in graded[-1] for grade in pair], note)
     if len(graded) == len(recipe.graders):
         _compare_with_empty(pairs, graded, note)
+        if recipe.method == "sdpo":
+            _note_no_feedback(recipe, pairs, graded, note)
 
 
 def _pair(task: Task, encode: Encode) -> list[Completion]:
@@ -97,6 +100,19 @@ def _report_failures(spec: Grader, grades: list[Grade], note: Note) -> None:
         note(f"{subject} failed on {len(errors)} of the {replies}. The first error: {errors[0]}")
     elif grades and all(one.reward is None for one in grades):
         note(f"{subject} applies to none of the {replies}.")
+
+
+def _note_no_feedback(
+    recipe: Recipe, pairs: list[list[Completion]], graded: list[list[list[Grade]]], note: Note
+) -> None:
+    grades = [one for of_grader in graded for pair in of_grader for one in pair]
+    has_context = any(CONTEXT_COLUMN in map(plain_key, one.task.columns) for one, _ in pairs)
+    if grades and not has_context and not any(one.feedback for one in grades):
+        message = (
+            "The graders gave no feedback on the replies tried. Without it, SDPO learns only from "
+            "groups in which a reply's reward is at least {least:g} ({--success-reward})."
+        )
+        note(say(message, least=recipe.millpond.success_reward))
 
 
 def _compare_with_empty(

@@ -1,4 +1,4 @@
-"""Finds out, before anything is sampled, whether an answer pattern could ever give a reward."""
+"""Finds out, before anything is sampled, whether an answer pattern could ever match a reply."""
 
 import re
 from collections.abc import Iterator
@@ -24,12 +24,19 @@ def expected_answers(tokens: Tokens) -> Iterator[str]:
     return (task.expected for task in tasks if task.expected is not None)
 
 
-def check_answers(pattern: str, prompts: Tokens, observer: Observer) -> None:
+def check_answers(
+    pattern: str, prompts: Tokens, observer: Observer, side: str = "training"
+) -> None:
     """An expected answer in which the pattern finds nothing is a bare one, and counts whole."""
+    if not prompts.rows:
+        fix = say("Ask for some with {--samples}, and hold rows out with {--eval}.")
+        raise _refusal(" is for generated replies to held-out rows. " + fix)
     every = expected_answers(prompts)
     if not (first := list(islice(every, _ANSWERS_TRIED))):
         raise _refusal(
-            " compares a reply's answer with the expected one, and no row has one. "
+            " compares a reply's answer with the expected one, and no "
+            + ("row" if side == "training" else f"{side} row")
+            + " has one. "
             + say("Name its column with {--completion-column}, or grade with {--reward}.")
         )
     try:
@@ -56,7 +63,7 @@ def check_answers(pattern: str, prompts: Tokens, observer: Observer) -> None:
             )
             break
     if missing := prompts.rows - len(first) - sum(1 for _ in every):
-        rows = counted(missing, "training prompt")
+        rows = counted(missing, f"{side} prompt")
         observer.note(_FLAG + f" cannot grade {rows} without an expected answer.")
 
 

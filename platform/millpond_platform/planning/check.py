@@ -14,6 +14,7 @@ from millpond_platform.common.messages import say
 from millpond_platform.common.progress import Observer
 from millpond_platform.data.dataset import Dataset
 from millpond_platform.data.preferences.reader import LeftOut
+from millpond_platform.data.tokens import Tokens
 from millpond_platform.grading.trial import try_graders
 from millpond_platform.models.files import find_model, find_tokenizer
 from millpond_platform.packing.forest import CHOSEN, REJECTED
@@ -30,10 +31,11 @@ from millpond_platform.results.data_report import (
     Report,
     Shown,
     Summary,
+    TeacherCounts,
 )
 from millpond_platform.results.result import Failure
 from millpond_platform.runs.adapter_files import Adapter, Setup, TunedBase
-from millpond_platform.spec.methods import SAMPLING, MethodName
+from millpond_platform.spec.methods import METHODS, SAMPLING, MethodName
 from millpond_platform.spec.recipe import Recipe
 from millpond_platform.spec.recipe_input import UNPINNED
 from millpond_platform.system.settings import Settings
@@ -173,7 +175,8 @@ def check_graders(checked: TokenisedData, observer: Observer, *, is_sandboxed: b
     if not checked.recipe.graders:
         return
     observer.status("Trying the graders")
-    tasks = checked.held_out_tasks or checked.train.tokens.tasks
+    is_graded = METHODS[checked.recipe.method].is_graded  # or else they score only held-out rows
+    tasks = checked.held_out_tasks or checked.datasets[0 if is_graded else -1].tokens.tasks
     encode = partial(checked.tokenizer.tokenizer.encode, add_special_tokens=False)
     try_graders(checked.recipe, tasks, encode, observer.note, is_sandboxed=is_sandboxed)
 
@@ -200,7 +203,7 @@ def report(checked: TokenisedData, *, show: int) -> Report:
 
 
 def _shown(dataset: Dataset, row: int, method: MethodName) -> Iterator[Shown]:
-    examples = dataset.tokens.examples_of([row])
+    examples, lesson = dataset.tokens.examples_of([row]), dataset.tokens.lesson_of(row)
     labels = [example.label for example in examples if example.label is not None]
     for example in examples:
         ids, trained = example.tokens, example.trained
@@ -213,6 +216,8 @@ def _shown(dataset: Dataset, row: int, method: MethodName) -> Iterator[Shown]:
             label=None if example.label is None else _label_name(example.label, labels, method),
             task=dataset.tokens.task_of(row) if dataset.tokens.tasks else None,
             prompt_tokens=min(dataset.prompt_lengths[row], len(ids) - 1) if labels else 0,
+            teacher_token_ids=lesson.prompt.tolist() if lesson else None,
+            advice_at=lesson.advice_at if lesson and lesson.advice_room else None,
         )
 
 
@@ -244,7 +249,15 @@ def _summary(dataset: Dataset, method: MethodName) -> Summary:
         ],
         preferences=None if method in ("sft", *SAMPLING) else _preference_counts(dataset, method),
         answered_rows=sum(1 for _ in expected_answers(tokens)) if method in SAMPLING else None,
+        teacher=_teacher_counts(tokens),
     )
+
+
+def _teacher_counts(tokens: Tokens) -> TeacherCounts | None:
+    if not (first := tokens.lesson_of(0)):
+        return None
+    sizes = [len(lesson.prompt) for lesson in tokens.each_lesson()]
+    return TeacherCounts(tokens=sum(sizes), longest=max(sizes), advice_room=first.advice_room)
 
 
 def _preference_counts(dataset: Dataset, method: MethodName) -> PreferenceCounts:

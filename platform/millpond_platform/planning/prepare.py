@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from millpond_platform.chat.tokenizer import ChatTokenizer, chat_tokenizer
 from millpond_platform.chat.variables import merged
@@ -25,6 +26,7 @@ from millpond_platform.models.shape import ModelShape
 from millpond_platform.planning.answers import check_answers
 from millpond_platform.planning.evaluating import require_few_enough
 from millpond_platform.planning.input_budget import require_within_input_budget
+from millpond_platform.planning.lesson_notes import lesson_notes
 from millpond_platform.planning.preference_notes import preference_notes, why_nothing_is_left
 from millpond_platform.planning.reward_models import with_folders_pinned
 from millpond_platform.planning.teacher import FoundTeacher
@@ -38,7 +40,7 @@ from millpond_platform.planning.vocabulary import (
 from millpond_platform.results.data_report import BadRow, CommonFault
 from millpond_platform.results.sources import source_lines
 from millpond_platform.runs.adapter_files import Adapter, as_parent
-from millpond_platform.runs.evaluation import check_evaluation
+from millpond_platform.runs.evaluation import check_evaluation, rows_scored
 from millpond_platform.runs.replaced_weights import NOTHING_REPLACED
 from millpond_platform.spec.methods import METHODS
 from millpond_platform.spec.plan import Experts, Parent, Plan
@@ -167,7 +169,8 @@ def check(
             "the tokenizer that the model was made with."
         )
     _note_row_changes(checked, observer)
-    if note := unused_tokens_note(recipe, tokenizer, train.tokens.ids):
+    answers = (lesson.answer for lesson in train.tokens.each_lesson())
+    if note := unused_tokens_note(recipe, tokenizer, chain([train.tokens.ids], answers)):
         observer.note(note)
     return checked
 
@@ -279,8 +282,11 @@ def make_plan(
             observer.note(note)
     if plan.samples and recipe.millpond.trains:
         _note_too_few_prompts(plan, observer)
-    if plan.samples and (pattern := recipe.millpond.answer_regex):
+    if plan.is_graded and (pattern := recipe.millpond.answer_regex):
         check_answers(pattern, train, observer)
+    elif plan.samples and (pattern := recipe.millpond.answer_regex):
+        scored = held_out.marked(range(rows_scored(plan, recipe.millpond)))
+        check_answers(pattern, held_out.where(scored), observer, side="held-out")
     check_evaluation(plan, recipe.millpond, held_out, tokenizer.tokenizer, observer)
     return RunInputs(plan, train, held_out, tokenizer.source, weights)
 
@@ -347,6 +353,8 @@ def _note_row_changes(checked: TokenisedData, observer: Observer) -> None:
     if (duplicates := checked.train.duplicates) and not recipe.millpond.evaluate:
         copies = counted(duplicates, f"duplicate {noun}")
         observer.note(f"The training data has {copies}, all kept.")
+    for note in lesson_notes(recipe, checked.train.tokens):
+        observer.note(note)
     for note in (*checked.mix.notes(), *preference_notes(recipe, checked.datasets, checked.mix)):
         observer.note(note)
 

@@ -1,6 +1,6 @@
 """Decides which rows and which whole modules of the base model a run trains, and their start."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -76,13 +76,16 @@ def require_no_lora_on_the_head(plan: Plan, shape: ModelShape) -> None:
         ).at("recipe.lora.targetModules")
 
 
-def unused_tokens_note(recipe: Recipe, tokenizer: ChatTokenizer, train: np.ndarray) -> str | None:
+def unused_tokens_note(
+    recipe: Recipe, tokenizer: ChatTokenizer, train: Iterable[np.ndarray]
+) -> str | None:
     """Names the asked tokens that the training data never holds, which are often mistyped."""
     texts = recipe.millpond.add_tokens
     if not texts:
         return None
     is_used = np.zeros(len(tokenizer.tokenizer), bool)
-    is_used[train] = True
+    for ids in train:
+        is_used[ids] = True
     unused = [text for text in texts if not is_used[ids_of(tokenizer.tokenizer, text)[0]]]
     if not unused:
         return None

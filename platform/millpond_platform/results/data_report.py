@@ -3,6 +3,7 @@
 import json
 from itertools import groupby
 from operator import itemgetter
+from os.path import commonprefix
 from typing import Annotated, Any, Literal, NamedTuple
 
 from millpond_platform.common.documents import UNLESS_USED, Document, Text
@@ -13,6 +14,7 @@ from millpond_platform.spec.flags import omitted_at
 from millpond_platform.spec.methods import MethodName
 
 _ENDS = 100  # characters
+_ADVICE = "\n\n(Here goes another reply of the group that succeeded, or else feedback.)"
 
 
 class Place(NamedTuple):
@@ -40,6 +42,14 @@ class PreferenceCounts(Document):
     false_rows: int | None = omitted_at(None)
 
 
+class TeacherCounts(Document):
+    """Of the prompts of a model that teaches itself."""
+
+    tokens: int
+    longest: int
+    advice_room: int = omitted_at(0)  # the most tokens that SDPO adds to each
+
+
 class Summary(Document):
     shapes: list[str]
     rows_read: int
@@ -52,6 +62,7 @@ class Summary(Document):
     lengths: list[LengthBand]
     preferences: Annotated[PreferenceCounts | None, UNLESS_USED] = None
     answered_rows: int | None = omitted_at(None)  # prompts that have an expected answer
+    teacher: TeacherCounts | None = omitted_at(None)
 
 
 class Located(Document):
@@ -87,7 +98,7 @@ class CommonFault(BadRow):
 
 
 class Stretch(NamedTuple):
-    """Neighbouring tokens that are all trained, or all not."""
+    """Neighbouring tokens that are all trained, or all not. A teacher's help is marked so too."""
 
     text: str
     is_trained: bool
@@ -102,6 +113,7 @@ class ShownText(Document):
     stretches: list[Stretch]
     label: str | None = omitted_at(None)  # `prompt`, or that of a side which follows it
     for_graders: dict[str, str] = omitted_at({})  # by name, what the policy does not see
+    teacher: "ShownText | None" = omitted_at(None)  # its prompt, where that is not the student's
 
 
 class Shown(Located):
@@ -115,6 +127,8 @@ class Shown(Located):
     label: str | None = omitted_at(None)
     prompt_tokens: int = omitted_at(0)  # which all sides of a row share
     task: Task | None = omitted_at(None)  # of a prompt whose replies are sampled
+    teacher_token_ids: list[int] | None = omitted_at(None)
+    advice_at: int | None = omitted_at(None)  # where among those SDPO's advice goes
 
     @property
     def prompt(self) -> list[int]:
@@ -133,6 +147,23 @@ class Shown(Located):
             ],
             label=label,
             for_graders=_for_graders(self.task) if self.task else {},
+            teacher=self._teachers(tokenizer),
+        )
+
+    def _teachers(self, tokenizer: Any) -> ShownText | None:
+        """Decodes the teacher's prompt, and marks the stretch that the student's lacks."""
+        if not (ids := self.teacher_token_ids):
+            return None
+        if (at := self.advice_at) is not None:
+            texts = [tokenizer.decode(ids[:at]), _ADVICE, tokenizer.decode(ids[at:])]
+        else:
+            own, students = tokenizer.decode(ids), tokenizer.decode(self.token_ids)
+            start = len(commonprefix([own, students]))  # noqa: RUF071
+            end = len(own) - len(commonprefix([own[::-1], students[start:][::-1]]))  # noqa: RUF071
+            texts = [own[:start], own[start:end], own[end:]]
+        stretches = [*map(Stretch, texts, (False, True, False))]
+        return ShownText(
+            place=str(self.place), tokens=len(ids), trained_tokens=0, stretches=stretches
         )
 
 

@@ -166,7 +166,8 @@ def test_a_judge_that_is_down_gives_no_reward():
 
 @pytest.mark.parametrize(("said", "reward"), [('{"result": "good"}', 1), ("Not good.\nBad.", 0)])
 def test_label_model(said, reward):
-    assert grade(multi("a", a=LABEL), "", lambda *_: said) == Grade(reward, {"a": reward})
+    wanted = Grade(reward, {"a": reward}, feedback=None if reward else said)
+    assert grade(multi("a", a=LABEL), "", lambda *_: said) == wanted
 
 
 @pytest.mark.parametrize(

@@ -217,6 +217,17 @@ def test_a_model_judge_that_gives_no_score_is_unscorable():
     assert grade(spec(JUDGE), "", judge=lambda *_: "7").reward is None
 
 
+def test_only_graders_that_may_train_give_feedback():
+    module = "export default () => ({ score: 0, passed: false, feedback: 'Test 2 fails.' })"
+
+    def feedback(**of_judge):
+        graders = spec(VERIFIER, JUDGE | of_judge, module=module)
+        return grade(graders, "", judge=lambda *_: 'It is too curt. {"score": 0}').feedback
+
+    assert feedback(rewardEligible=True) == "Test 2 fails.\n\nIt is too curt."
+    assert feedback(rewardEligible=False) == "Test 2 fails."
+
+
 def fixture(text, passed, **rest):
     given = {"id": "f", "taskId": "t1", "output": {"text": text}, "expectedPassed": passed}
     return given | {"expectedRewardEligible": True} | rest

@@ -7,8 +7,8 @@ from support.graders import function, task
 from support.judges import named_judge
 
 
-def notes_on(grader):
-    flags = {"model": "any", "method": "grpo", "graders": [grader]}
+def notes_on(grader, method="grpo"):
+    flags = {"model": "any", "method": method, "graders": [grader]}
     recipe, notes = complete_recipe(None, "", flags, print), []
     tasks = [task(f"{number} + 0?", str(number)).to_json() for number in range(1, 10)]
     try_graders(recipe, tasks, str.encode, notes.append, is_sandboxed=False)
@@ -39,6 +39,15 @@ def test_a_grader_that_cannot_reward_is_refused(grader, message):
 )
 def test_lesser_faults_are_noted(score, note):
     assert [note in each for each in notes_on(returning(score))] == [True] * bool(note)
+
+
+def test_sdpo_is_told_of_graders_without_feedback():
+    assert "gave no feedback" in notes_on(returning("len(text)"), "sdpo")[0]
+    assert not notes_on(returning("{'score': len(text), 'feedback': 'Longer.'}"), "sdpo")
+
+
+def test_a_grader_that_may_only_evaluate_serves_a_method_without_rewards():
+    assert not notes_on({"id": "has", "kind": "content", "config": {"includes": ["1"]}}, "sdft")
 
 
 def test_an_openai_grader_may_raise_on_malformed_replies_but_not_on_every_row():

@@ -55,6 +55,15 @@ def test_a_faulty_grader_is_refused_at_its_field(pond, visit, prompts):
     assert unknown.faulty_fields == ["rewardModel"]
 
 
+def test_the_review_shows_the_teachers_prompt_as_text(pond, visit):
+    rows = [{"prompt": f"{n}?", "solution": MARKUP} for n in range(4)]
+    data = "".join(f"{json.dumps(row)}\n" for row in rows).encode()
+    order = visit(pond.ann).upload(data, method="opsd", maxNewTokens="32", batchSize="2")
+    for shown in ("What the teacher sees", "Teacher's prompt tokens", f"solution: {MARKUP}"):
+        assert shown in order.text
+    assert is_only_text(order)
+
+
 def test_a_form_is_qualified_and_then_trained_with_the_same_graders(pond, visit, prompts):
     require_sandbox()  # the check of the data tries them
     ann = visit(pond.ann)

@@ -1,6 +1,7 @@
 """The distillations and PPO under real DeepSpeed, against TRL's losses and plain autograd."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,10 +9,12 @@ import torch
 from peft import AutoPeftModelForCausalLM, get_peft_model_state_dict
 from safetensors.torch import load_file
 
+from millpond_platform.data.tokens import token_counts
+from millpond_platform.packing.lessons import Lesson
 from millpond_platform.runs.folder import RunFolder
 from support.models import save_model
 from support.rows import assistant, read_jsonl, system, user, write_jsonl
-from support.runs import make_run, train_all
+from support.runs import create_run, make_run, prepare, train_all
 from support.sampling_oracles import distill_plainly, ppo_plainly
 
 GRADER = """
@@ -20,7 +23,8 @@ def by_ids(completion_ids, number, **_):
 """
 REWARDS = {
     "ppo": "None if ids[0] % 7 == 0 else sum(ids) % 5 / 4",
-    "sdpo": "0 if n % 3 == 0 else sum(ids) % 5 / 4",
+    "sdpo": "{'score': n % 3 and sum(ids) % 5 / 4, 'feedback': 'Too long.' * (n == 3)}",
+    "ppo, flat": "1",
 }
 RUN = {"epochs": 2, "batch_size": 3, "max_new_tokens": 10, "samples": 2, "checkpoint_every": 2}
 RUN |= {"lr": 0.003, "adam_epsilon": 1e-4}
@@ -36,7 +40,7 @@ RUNS = {
     "ppo, zero 2": TWO | PPO | {"gamma": 0.9, "minibatch_size": 4},
     "ppo, zero 3, full, plain": TWO | FULL | PPO | {"zero": 3, "reference": True, "lr": 0.002},
 }
-OTHERS = {"sdpo, bf16": {"precision": "bf16", "group_size": 3}}
+OTHERS = {"sdpo, bf16": {"precision": "bf16", "group_size": 3}, "ppo, flat": {}}
 KILLED = ["sdft, zero 1", "sdft, zero 3, full", "sdpo, bf16", "ppo, zero 2"]
 ROWS = [
     {"messages": [system("Add them up. " * 6), user(f"{n} and 1?"), assistant("So.")], "number": n}
@@ -55,7 +59,7 @@ def runs(tmp_path_factory, tiny_model):
         method, own = name.partition(",")[0], {"tokenBudget": 110}
         options = RUN | ({} if "full" in options else {"rank": 4}) | options
         options["teacher"] = str(teacher) if method == "opd" else None
-        if reward := REWARDS.get(method):
+        if reward := REWARDS.get(name, REWARDS.get(method)):
             source = GRADER.format(reward=reward)
             own["graders"] = [
                 {"kind": "function", "name": "by_ids", "function": "by_ids", "source": source}
@@ -69,6 +73,7 @@ def runs(tmp_path_factory, tiny_model):
         return folder
 
     made = {name: make(name, options) for name, options in (RUNS | OTHERS).items()}
+    made["unaided"] = unaided(root / "unaided", tiny_model, train)
     killed = {
         f"{name}, killed": RunFolder(str(shutil.copytree(root / name, root / f"{name}, killed")))
         for name in KILLED
@@ -76,6 +81,15 @@ def runs(tmp_path_factory, tiny_model):
     train_all((made | killed).values())
     train_all(killed.values())
     return made | killed
+
+
+def unaided(path, model, data):
+    """Makes a run whose teacher reads just what the student does."""
+    checked, inputs = prepare(model, data, method="sdft", **RUN | {"max_steps": 1, "samples": 0})
+    prompts = [one.tokens for one in inputs.train.examples_of(range(inputs.train.rows))]
+    train = replace(inputs.train, lessons=[Lesson(one, one[:0]).to_bytes() for one in prompts])
+    plan = inputs.plan.model_copy(update={"train": token_counts(train)})
+    return create_run(RunFolder(str(path)), checked, replace(inputs, plan=plan, train=train))
 
 
 def metrics_of(folder):
@@ -116,6 +130,21 @@ def test_the_student_comes_closer_to_its_teacher_on_held_out_prompts(runs):
     result = runs["opd, zero 3"].result()
     assert result.final_loss < result.baseline_loss
     assert [score.metric for score in result.scores] == ["exact"]
+
+
+def test_with_no_extra_context_a_self_teachers_first_loss_is_0(runs):
+    assert metrics_of(runs["unaided"])["loss"] == [pytest.approx(0, abs=1e-7)]
+    assert metrics_of(runs["sdft, zero 1"])["loss"][0] > 1e-5
+
+
+def test_ppo_is_stopped_if_every_reward_is_the_same(runs):
+    error = runs["ppo, flat"].result().error
+    assert (error.code, "every reply got a reward of 1" in error.message) == ("no_signal", True)
+
+
+def test_feedback_is_stored_with_its_reply(runs):
+    steps = map(runs["sdpo, adapted head"].rollouts().of_step, (1, 2))
+    assert {one.feedback for step in steps for one in step.replies} == {None, "Too long."}
 
 
 def test_a_reply_with_no_help_gets_no_loss(runs):

@@ -77,7 +77,8 @@ class HeldOutReplies:
                 is_thinking = bool(open_thought(reply.prompt))
                 completions.append(Completion(task, generated, ids, sample.is_cut, is_thinking))
         if self._settings.answer_regex and not plan.is_graded:  # where it is one of the graders
-            replies = _with_answers_judged(replies, self._settings.answer_regex, note, step)
+            pattern = self._settings.answer_regex
+            replies = _with_answers_judged(replies, pattern, note, step, may_be_bare=plan.samples)
         if self._grading.specs and completions:
             replies = [*map(_with_grade, replies, self._grades(completions, check, note, step))]
         return tuple(replies)
@@ -109,18 +110,23 @@ def _with_grade(reply: Reply, grade: Grade) -> Reply:
 
 
 def _with_answers_judged(
-    replies: list[Reply], pattern: str, note: Callable[[str], None], step: int
+    replies: list[Reply], pattern: str, note: Callable[[str], None], step: int, *, may_be_bare: bool
 ) -> list[Reply]:
-    """Grades each reply by the answer that the pattern finds in it."""
+    """Grades each reply by the answer that the pattern finds in it.
+
+    A prompt's column may hold just the answer, which then counts whole, as it does for a reward.
+    """
     with suppress(TimeoutError):
         found = answers(
             pattern, [text for one in replies for text in (one.expected, one.generated)]
         )
+        bare = (one.expected.strip() if may_be_bare else None for one in replies)
+        expected = [one or whole for one, whole in zip(found[::2], bare, strict=True)]
         return [
             one.model_copy(update={"passed": one.passed | {"answer": given == wanted}})
             if wanted
             else one
-            for one, wanted, given in zip(replies, found[::2], found[1::2], strict=True)
+            for one, wanted, given in zip(replies, expected, found[1::2], strict=True)
         ]
     late = (
         "{--answer-regex} took over {seconds:g} s on the replies of step {step:,}, so no answer is "

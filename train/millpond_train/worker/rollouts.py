@@ -11,7 +11,7 @@ from millpond_platform.common.errors import GraderError, NoSignalError
 from millpond_platform.data.tokens import Tokens
 from millpond_platform.grading.grades import Completion, Grade
 from millpond_platform.methods.advice import Adviser, with_context
-from millpond_platform.methods.qualification import why_nothing_is_learnt
+from millpond_platform.methods.qualification import have_rewards_differed, why_nothing_is_learnt
 from millpond_platform.packing.samples import Sample
 from millpond_platform.results.rollouts import GradedReply, Group, Rollout
 from millpond_platform.runs.evaluation import until_stop
@@ -68,13 +68,18 @@ class RolloutGrader:
         """Raises if the steps so far show that more of them would only cost money."""
         if (count := step - self.last_rewarded_step()) >= _MAX_STEPS_WITHOUT_A_REWARD:
             opening = f"The last {count} steps had no reward at all, so the run was stopped. "
-            raise GraderError(opening + why_nothing_is_learnt(self.latest))
+            raise GraderError(opening + why_nothing_is_learnt(self.latest, self._plan))
         groups = step * self._plan.optimizer.rows_per_step
         has_tried = step >= _STEPS_TO_TRY and groups >= _GROUPS_TO_TRY
         is_last = step == self._plan.schedule.steps
-        if (has_tried or is_last) and not self._history.updates_until(step):
+        if (has_tried or is_last) and not self._has_had_a_signal(step):
             opening = f"By step {step:,} there had been nothing to learn, so the run was stopped. "
-            raise NoSignalError(opening + why_nothing_is_learnt(self.latest))
+            raise NoSignalError(opening + why_nothing_is_learnt(self.latest, self._plan))
+
+    def _has_had_a_signal(self, step: int) -> bool:
+        if self._plan.method == "ppo":  # which makes its updates whatever the rewards are
+            return have_rewards_differed(one.metrics for one in self._history.steps.values())
+        return bool(self._history.updates_until(step))
 
     def _graded(
         self, step: int, rows: Sequence[int], samples: Sequence[Sample], check: Check

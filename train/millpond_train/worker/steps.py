@@ -57,4 +57,4 @@ class Stepper:
         with self._engine.checking_tokens(check):
             roll_out(self._engine, self._plan, self._rows.training(numbers), context)
         seconds = grader.began_at - began, grader.ended_at - grader.began_at
-        return qualification_of(grader.latest, *seconds)
+        return qualification_of(grader.latest, self._plan, *seconds)

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from millpond_platform.chat.messages import Chat, Message
+from millpond_platform.common.tasks import CONTEXT_COLUMN
 from millpond_platform.common.text import plain_key
 from millpond_platform.data.prompts.parts import answer_in
 from millpond_platform.data.prompts.prompt import Prompt, text_of
 
-_CONTEXT = ("privilegedcontext",)
 _WORKED = ("solution", "workedsolution", "referencesolution")
 
 
@@ -23,7 +23,7 @@ class Found(NamedTuple):
 
 def context_in(row: Mapping[str, Any]) -> Found | None:
     """Returns a row's `privileged_context`. Of a list of messages it joins all the texts."""
-    name = next((name for name in row if plain_key(name) in _CONTEXT), None)
+    name = next((name for name in row if plain_key(name) == CONTEXT_COLUMN), None)
     if name is None:
         return None
     value = row[name]

@@ -3,7 +3,7 @@
 import json
 
 from millpond_platform.grading.grades import Grade
-from millpond_platform.grading.judging import Judge, number_in, verdict_in
+from millpond_platform.grading.judging import Judge, number_in, reasons_in, verdict_in
 from millpond_platform.grading.openai.definitions import LabelModel, ScoreModel
 from millpond_platform.grading.openai.faults import Fault
 from millpond_platform.grading.replies import answer_in
@@ -29,7 +29,9 @@ def ask(grader: ScoreModel | LabelModel, judge: Judge, contents: list[str]) -> G
         advice = "it refused, or max_completions_tokens is too low."
         return Grade(0.0, error=Fault.model_grader_refusal_error.because(advice))
     grade = _scored(grader, said) if isinstance(grader, ScoreModel) else _labelled(grader, said)
-    return grade or Grade(0.0, error=Fault.model_grader_parse_error.because(repr(said[-200:])))
+    if not grade:
+        return Grade(0.0, error=Fault.model_grader_parse_error.because(repr(said[-200:])))
+    return grade._replace(feedback=reasons_in(said))
 
 
 def _wanted(grader: ScoreModel | LabelModel) -> str:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from millpond_platform.grading.grades import Grade
+from millpond_platform.grading.grades import Grade, joined_feedback
 from millpond_platform.grading.judging import Judge, at_once
 from millpond_platform.grading.openai import model_graders, python_grader, similarity
 from millpond_platform.grading.openai.definitions import (
@@ -96,7 +96,8 @@ def _multi(grader: Multi, judge: Judge) -> Scorer:
             pass  # it needs a grader that gave no score, whose error says why
         except (ArithmeticError, ValueError) as error:
             errors.append(Fault.formula_parse_error.because(f"{error}, for the scores {parts}."))
-        return Grade(reward, parts, " ".join(errors) or None)
+        feedback = joined_feedback(one.feedback for one in grades)
+        return Grade(reward, parts, " ".join(errors) or None, feedback=feedback)
 
     return lambda cases: [
         combined(grades) for grades in zip(*(one(cases) for one in scorers.values()), strict=True)

@@ -26,6 +26,7 @@ class Outcome(NamedTuple):
     score: float | None  # None is unscorable
     passed: bool = False
     error: str | None = None
+    feedback: str | None = None
 
 
 def attempt_of(completion: Completion) -> Attempt:

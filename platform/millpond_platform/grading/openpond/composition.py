@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from millpond_platform.grading.grades import Completion, Grade, Grader
+from millpond_platform.grading.grades import Completion, Grade, Grader, joined_feedback
 from millpond_platform.grading.judging import Judge, at_once
 from millpond_platform.grading.openpond import model_judge
 from millpond_platform.grading.openpond.attempts import Attempt, Outcome, attempt_of
@@ -75,7 +75,10 @@ def _grade(results: list[_Result], counted: list[_Result]) -> Grade:
     weight = math.fsum(source.weight for source, _ in scored)
     if not weight or any(source.is_required and source.id not in parts for source, _ in counted):
         return Grade(None, parts, error)
+    # A grader that may only evaluate must not reach the weights through its words either.
+    teaching = (one for source, one in scored if source.reward_eligible)
+    feedback = joined_feedback(one.feedback for one in teaching)
     if any(source.hard_gate and not one.passed for source, one in scored):
-        return Grade(0.0, parts, error, passed=False)
+        return Grade(0.0, parts, error, passed=False, feedback=feedback)
     mean = math.fsum(source.weight * parts[source.id] for source, _ in scored) / weight
-    return Grade(mean, parts, error, passed=all(one.passed for _, one in scored))
+    return Grade(mean, parts, error, all(one.passed for _, one in scored), feedback)

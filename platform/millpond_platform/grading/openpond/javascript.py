@@ -52,7 +52,8 @@ class Verifier:
                 and 0 <= score <= 1
                 and len(str(result.get("feedback"))) <= _MAX_FEEDBACK
             ):
-                return Outcome(float(score), passed)
+                said = result.get("feedback")
+                return Outcome(float(score), passed, None, said if isinstance(said, str) else None)
         wanted = "a score from 0 to 1, passed as a boolean, and feedback within 20,000 characters"
         return Outcome(None, error=f"the verifier must return {wanted}, not {result!r:.200}")
 

@@ -2,7 +2,7 @@
 
 import json
 
-from millpond_platform.grading.judging import Judge, number_in, verdict_in
+from millpond_platform.grading.judging import Judge, number_in, reasons_in, verdict_in
 from millpond_platform.grading.openpond.attempts import Attempt, Outcome
 from millpond_platform.grading.openpond.definitions import Source
 
@@ -29,4 +29,5 @@ def ask(source: Source, judge: Judge, attempt: Attempt) -> Outcome:
     if (score := number_in(said)) is None or not 0 <= score <= 1:
         return Outcome(None, error=f"the judge gave no score from 0 to 1: {said[-200:]!r}")
     passed = verdict_in(said, "score").get("passed")
-    return Outcome(score, passed if isinstance(passed, bool) else score >= _PASSING_SCORE)
+    passed = passed if isinstance(passed, bool) else score >= _PASSING_SCORE
+    return Outcome(score, passed, feedback=reasons_in(said))
