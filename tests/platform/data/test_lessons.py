@@ -109,6 +109,11 @@ def test_help_goes_in_the_users_turn_and_not_in_a_tools():
     assert taught.reader.longer_chats == 1
 
 
+def test_a_solution_is_for_the_last_question_of_a_chat():
+    taught = Taught(chat(*TALK, worked_solution="Add them."), "sdft")
+    assert "2+2?\n\nThis is an example of a good reply:\n\nAdd them." in taught.teacher
+
+
 def test_help_holds_no_control_token():
     def control_tokens(row):
         added = loaded("qwen3").tokenizer.added_tokens_decoder
@@ -145,6 +150,7 @@ def test_the_teachers_prompt_is_never_cut(method):
         ("opsd", {"prompt": "2+2?", "solution": " "}, "Add a solution column"),
         ("opsd", chat(*TALK), "has no solution"),
         ("sdft", {"prompt": TALK}, "has no reply to show"),
+        ("sdft", {"instruction": "?", "history": [["Hi", "Hello"]], "output": ""}, "has no reply"),
         ("sdft", chat(*ASKED, assistant("5", weight=0)), "masked"),
         ("sdft", {"prompt": "2+2?", "completion": "5", "label": False}, "labelled as bad"),
         (

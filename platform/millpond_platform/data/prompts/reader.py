@@ -145,8 +145,9 @@ class PromptReader:
         answers = ((name, answer_in(row[name], name)) for name in layout.answers)
         name, answer = next(((name, one) for name, one in answers if one), ("", None))
         if self._columns.method == "sdft" and plain_key(layout.prompts[0]) != "prompt":
-            is_cut_off = not (has_reply or answer or context_in(row))
-            if chat.replies and (is_cut_off or (has_reply and not prompt.expected)):
+            is_chat = plain_key(layout.prompts[0]) in (*CHAT_KEYS, "contents")
+            has_help = prompt.expected or answer or context_in(row) or solution_in(row)
+            if is_chat and chat.replies and not (has_help or layout.is_named):
                 # As in SFT, what follows the last trained reply teaches nothing.
                 prompt, has_reply = Prompt.before(chat, chat.replies[-1], columns), True
             self.longer_chats += any(at < len(prompt.chat.messages) for at in chat.replies)
