@@ -143,8 +143,8 @@ class Client(EvaluationClient, StorageClient):
     def compare(self, job_ids: Sequence[JobRef] | str, by: RankedBy | None = None) -> Comparison:
         """Ranks jobs that were scored on the same held-out rows. A sweep's id stands for its jobs.
 
-        By default GRPO's are ranked by reward, and the others by loss, or by accuracy if their
-        losses cannot be compared.
+        By default those of GRPO, PPO and SDPO are ranked by reward, and the others by loss, or by
+        a score if their losses cannot be compared.
         """
         if isinstance(job_ids, JobRef):
             if not (sweep := sweep_named(self, job_ids)):

@@ -16,7 +16,7 @@ from millpond_platform.common.template_files import local_template
 from millpond_platform.common.text import plain_key
 from millpond_platform.spec.recipe import ProtocolRecipe
 from millpond_platform.spec.recipe_input import read_recipe_file
-from millpond_platform.spec.recipe_keys import OTHER_NAMES, UNDER_GRPO
+from millpond_platform.spec.recipe_keys import OTHER_NAMES, UNDER_METHOD
 from millpond_platform.spec.settings import SETTINGS, sections_of, setting_at
 
 _KEYWORDS = {*Options.__annotations__, "max_usd"}
@@ -102,7 +102,7 @@ def _require_known(options: Mapping[str, Any]) -> None:
     # `graders` is the short request's own form of `reward`, `grader` and `reward_model`.
     if not (unknown := [key for key in options if key not in _KEYWORDS and key != "graders"]):
         return
-    meanings = _meanings(is_grpo=options.get("method") == "grpo")
+    meanings = _meanings(str(options.get("method")))
     lines = []
     for key in unknown:
         close = get_close_matches(plain_key(key), meanings, n=1, cutoff=0.8)
@@ -111,12 +111,12 @@ def _require_known(options: Mapping[str, Any]) -> None:
     raise UnknownKeywordError("\n".join(lines)).at(f"settings.{to_camel(unknown[0]):.80}")
 
 
-def _meanings(*, is_grpo: bool) -> dict[str, str]:
+def _meanings(method: str) -> dict[str, str]:
     """Returns what to write in place of each name that a keyword may have elsewhere."""
     paths = {name: path for path, names in OTHER_NAMES.items() for name in names.split()}
     for section, model in sections_of(ProtocolRecipe).items():
         paths |= {name: f"{section}.{one.alias}" for name, one in model.model_fields.items()}
-    paths |= UNDER_GRPO if is_grpo else {}
+    paths |= UNDER_METHOD.get(method, {})
     meanings = {
         name: f"`{setting.name}`" if (setting := setting_at(path)) else f"{path}, in `recipe`"
         for name, path in paths.items()

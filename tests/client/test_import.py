@@ -228,6 +228,54 @@ def test_rewards_and_a_parent_go_in_the_command(imported):
     assert [found.settings[name] for name in ("adapter_mode", "rank", "alpha")] == ["shared", 4, 6]
 
 
+@pytest.mark.parametrize(
+    ("name", "config", "expected", "differing"),
+    [
+        (
+            "a.yaml",
+            TRL + "teacher_model_name_or_path: acme/big\nteacher_model_revision: v2\nbeta: 0",
+            {"method": "opd", "teacher": "acme/big@v2", "divergence": 0, "group_size": 1},
+            set(),
+        ),
+        (
+            "gkd.yaml",
+            TRL + "teacher_model_name_or_path: acme/big\nlmbda: 0.5\nseq_kd: false",
+            {"method": "opd", "divergence": 0.5, "temperature": 0.9, "max_new_tokens": 128},
+            {"lmbda"},
+        ),
+        (
+            "sdft.yaml",
+            TRL + "num_generations: 4\ndistillation_alpha: 1\ndistillation_mode: full_logits",
+            {"method": "sdft", "batch_size": 2, "divergence": 1, "teacher_rate": 0, "top_k": 0},
+            set(),
+        ),
+        (
+            "a.yaml",
+            TRL + "reward_funcs: [my.right]\ndistillation_mode: topk_logits\ndistillation_topk: 20",
+            {"method": "sdpo", "top_k": 20, "teacher_rate": 0.05, "success_reward": 1},
+            {"distillation_topk"},
+        ),
+        (
+            "ppo.yaml",
+            TRL + "kl_coef: 0\nlam: 1\nnum_mini_batches: 2\ntotal_episodes: 81",
+            {"kl": 0, "gae_lambda": 1, "iterations": 4, "minibatch_size": 4, "max_steps": 11},
+            {"num_mini_batches", "total_episodes"},
+        ),
+        (
+            "a.yaml",
+            FACTORY + "stage: ppo\nreward_model: rm\nppo_buffer_size: 3\nmax_new_tokens: 64",
+            {"method": "ppo", "minibatch_size": 8, "grad_accum": 3, "max_length": 2_048 + 64},
+            {"reward_model"},
+        ),
+    ],
+)
+def test_distillation_and_ppo_mean_the_same(imported, name, config, expected, differing):
+    found = imported(config, name=name)
+    assert {key: found.settings[key] for key in expected} == expected
+    alike = ("translated", "not_needed")
+    assert {key for key, status in found.status.items() if status not in alike} == differing
+
+
 def test_the_light_client_gets_a_command_that_it_has(imported, monkeypatch):
     monkeypatch.setattr("millpond.cli.import_config.is_light_client", lambda: True)
     assert imported(TRL + "report_to: wandb").said["command"].startswith("millpond estimate ")

@@ -1,4 +1,4 @@
-"""Scripted attempts at GRPO, for the commands and the pages that show them."""
+"""Scripted attempts at the methods that sample, for the commands and the pages that show them."""
 
 from statistics import fmean
 
@@ -72,7 +72,7 @@ def succeed_with_rewards(attempt, rewards, text=""):
         ]
         mean = fmean(one for one in own if one is not None)
         evaluated = events.Evaluated(step=step, loss=1, seconds=1, rows=[(1, 1)] * len(own))
-        if plan.samples:
+        if plan.is_graded:
             evaluated = evaluated.model_copy(update={"loss": -mean, "reward": mean})
         attempt.emit(events.Sampled(step=step, replies=replies), evaluated)
 
@@ -81,7 +81,7 @@ def succeed_with_rewards(attempt, rewards, text=""):
     measure(steps, rewards)
     attempt.save(steps)
     attempt.folder.storage.write("adapter/adapter_model.safetensors", b"weights")
-    published = {"step": steps, "weights_step": steps, "loss": None if plan.samples else 1}
+    published = {"step": steps, "weights_step": steps, "loss": None if plan.is_graded else 1}
     attempt.emit(events.Published(adapter_sha256="a" * 64, out_of_time=False, **published))
     attempt.end()
 

@@ -55,6 +55,7 @@ def show_job(terminal: Terminal, client: Client, job: Job, *, with_samples: bool
         "Sweep": detail.sweep_id,
         "Method": detail.title,
         "Data": ("\n" + " " * 10).join(source_lines(detail.sources, detail.method)),
+        "Teacher": detail.recipe.get("millpond", {}).get("teacher"),
         "State": _state(job),
         "Rows" if detail.is_evaluation else "Steps": _steps(job),
         "Spend": f"{usd(job.accrued_spend_usd)}, under a cap of {usd(detail.cap_usd)}",

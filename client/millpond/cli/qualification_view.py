@@ -7,6 +7,7 @@ from millpond_platform.common.text import counted
 from millpond_platform.common.units import duration, usd
 from millpond_platform.results.highlights import contrasts, grader_errors
 from millpond_platform.results.rollouts import GradedReply, Qualification
+from millpond_platform.spec.methods import MethodName
 
 CANNOT_LEARN = 3  # the exit status
 
@@ -52,7 +53,7 @@ def show_qualification(terminal: Terminal, found: Qualification) -> None:
     terminal.print(f"\n{found.verdict}", "bold green" if found.can_learn else "bold red")
 
 
-def show_full_run(terminal: Terminal, run: FullRun) -> None:
+def show_full_run(terminal: Terminal, run: FullRun, method: MethodName) -> None:
     what = f"{counted(run.steps, 'step')}, with replies of {counted(run.reply_tokens, 'token')}"
     if time := run.seconds:
         estimate = f"{duration(time.expected)} ({duration(time.low)} to {duration(time.high)})"
@@ -61,7 +62,7 @@ def show_full_run(terminal: Terminal, run: FullRun) -> None:
         terminal.print(f"\nThe full run, of {what}: {estimate}.")
     else:
         terminal.print(f"\nThe time of the full run, of {what}, cannot be estimated.")
-    flags = f"--method grpo --reply-tokens {run.reply_tokens}"
+    flags = f"--method {method} --reply-tokens {run.reply_tokens}"
     terminal.print(f"To price it at that length, give `train` or `submit`: {flags}")
 
 

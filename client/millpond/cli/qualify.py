@@ -1,4 +1,4 @@
-"""`millpond qualify`, which tries a GRPO run's model and graders here or on the service."""
+"""`millpond qualify`, which tries a run's model and graders here or on the service."""
 
 from dataclasses import replace
 from typing import Annotated, Any
@@ -47,10 +47,10 @@ def qualify(
     max_seconds: MaxSeconds = None,
     hourly_usd: HourlyUsd = None,
 ) -> int:
-    """Sample and grade a few groups, and say whether GRPO can learn.
+    """Sample and grade a few groups, and say whether a run can learn from them.
 
-    It takes the flags of `millpond train`, with --method grpo by default, and trains nothing. It
-    exits with 0 if the run can learn, and with 3 if it cannot.
+    It takes the flags of `millpond train`, with --method grpo (the default), ppo or sdpo, and
+    trains nothing. It exits with 0 if the run can learn, and with 3 if it cannot.
     """
     flags = replace(flags, qualify_groups=groups)
     if not submit:
@@ -85,7 +85,7 @@ def qualify(
         more = {"jobId": job.id, "fullRun": full_run and full_run.model_dump()}
         terminal.print_json(result.model_dump(mode="json") | more)
     elif full_run:
-        qualification_view.show_full_run(terminal, full_run)
+        qualification_view.show_full_run(terminal, full_run, result.method)
     return qualification_view.exit_status(found)
 
 

@@ -64,7 +64,8 @@ def compare(
         option(
             "METRIC",
             f"What to rank by: {', '.join(comparison.RANKED_BY)}. "
-            "[default: reward for GRPO, else loss, or accuracy if the losses cannot be compared]",
+            "[default: reward for GRPO, PPO and SDPO, else loss, or a score if the losses cannot "
+            "be compared]",
         ),
     ] = None,
 ) -> None:

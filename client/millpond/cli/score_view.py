@@ -23,7 +23,7 @@ def show_samples(terminal: Terminal, result: Result) -> None:
         terminal.print()
         cut = "..." * (len(sample.prompt) > PROMPT_TAIL)
         show_text(terminal, "Prompt", cut + sample.prompt[-PROMPT_TAIL:], "dim")
-        if sample.expected or not sample.reward:
+        if sample.expected or not (sample.reward or METHODS[result.method].samples):
             show_text(terminal, "Expected", sample.expected)
         for side, style in (("before", "yellow"), ("after", "green")):
             text = getattr(sample, side)
@@ -39,6 +39,8 @@ def show_scores(terminal: Terminal, result: Result, *, is_full: bool) -> None:
     if rows := result.table():
         terminal.print()
         terminal.print_table(TABLE_HEADER, rows)
+        if result.final_loss is not None and (meaning := METHODS[result.method].held_out_loss):
+            terminal.print(f"The loss is {meaning}.", "dim")
     if result.published_step and result.published_step < result.steps:
         published = "model" if is_full else "adapter"
         terminal.print(f"The {published} is from step {result.published_step:,}.")

@@ -45,8 +45,8 @@ def translate_lora(
 def _dropout(t: Translation, default: float) -> None:
     method, key = t.value("method"), "lora_dropout"
     given = t.get(key, float)
-    # LLaMA-Factory has a trainer of its own for reward models. The others are TRL's.
-    is_off_there = method != "grpo" and t.config.get("stage") != "rm"
+    # LLaMA-Factory has trainers of its own for reward models and PPO. The others are TRL's.
+    is_off_there = method not in ("grpo", "opd") and t.config.get("stage") not in ("rm", "ppo")
     if method == "sft":
         t.copy("dropout", key, default)
     elif not (default if given is None else given):

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from millpond.importing import adapters
+from millpond.importing import adapters, teachers_and_ppo
 from millpond.importing import trainer_arguments as arguments
 from millpond.importing.data import Dataset
 from millpond.importing.translation import Translation
@@ -15,6 +15,7 @@ from millpond_platform.spec.targets import ALL_LINEAR
 _INFO = "dataset_info.json"
 _LENGTH, _RANK = 2_048, 8
 _STAGES = {"sft": "sft", "pt": "sft", "dpo": "dpo", "kto": "kto", "rm": "reward_model"}
+_STAGES["ppo"] = "ppo"
 _ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}
 # The values in dataset_info.json that Millpond finds by itself.
 _DETECTED: dict[str, tuple[object, ...]] = {
@@ -67,6 +68,8 @@ def translate(t: Translation) -> None:
     elif stage == "kto":
         t.copy("desirable_weight", "kto_chosen_weight")
         t.copy("undesirable_weight", "kto_rejected_weight")
+    elif stage == "ppo":
+        teachers_and_ppo.translate_factory_ppo(t, t.value("max_length"))
     if stage in ("dpo", "kto"):
         t.copy("beta", "pref_beta")
 

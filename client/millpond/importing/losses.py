@@ -30,21 +30,29 @@ def translate_dpo_loss(t: Translation, names: str, weights: str) -> None:
 def translate_grpo(t: Translation, within: str, prompt_tokens: int | None = None) -> None:
     """Translates the keys that start with `within`. It comes after the batch size."""
     group = t.copy("group_size", f"{within}num_generations", _GROUP_SIZE)
-    reply = t.copy("max_new_tokens", f"{within}max_completion_length", _REPLY_TOKENS)
-    length = min((prompt_tokens or _PROMPT_TOKENS) + reply, _MAX_LENGTH)
-    t.put("max_length", length, f"sequence_len | {within}max_completion_length")
-    t.copy("max_new_tokens", f"{within}max_completion_length")  # whose verdict this is
+    reply_key = f"{within}max_completion_length"
+    translate_lengths(t, reply_key, _REPLY_TOKENS, "sequence_len", prompt_tokens)
     t.copy("kl", f"{within}beta | rl_beta")
     t.copy("temperature", f"{within}temperature")
     t.copy("top_p", f"{within}top_p")
     t.copy("iterations", f"{within}num_iterations")
     t.copy("template_kwargs", f"{within}chat_template_kwargs")
-    _prompts_in_a_step(t, max(group, 1))
+    prompts_in_a_step(t, max(group, 1))
     _loss(t, within)
-    _rewards(t, within)
+    translate_rewards(t, within)
 
 
-def _prompts_in_a_step(t: Translation, group: int) -> None:
+def translate_lengths(
+    t: Translation, reply_key: str, usual: int, prompt_key: str, prompt_tokens: int | None
+) -> None:
+    """There a prompt and its reply each have a limit. Here the max length is for both."""
+    reply = t.copy("max_new_tokens", reply_key, usual)
+    length = min((prompt_tokens or _PROMPT_TOKENS) + reply, _MAX_LENGTH)
+    t.put("max_length", length, f"{prompt_key} | {reply_key}")
+    t.copy("max_new_tokens", reply_key)  # whose verdict this is
+
+
+def prompts_in_a_step(t: Translation, group: int) -> None:
     """TRL's batch counts replies, and Millpond's counts prompts."""
     replies = t.value("batch_size") * (t.value("grad_accum") or 1)
     t.settings.pop("optimizer.gradientAccumulationSteps", None)
@@ -94,7 +102,7 @@ def _loss(t: Translation, within: str) -> None:
         t.mark(high, status, "millpond.clipRange sets both bounds.")
 
 
-def _rewards(t: Translation, within: str) -> None:
+def translate_rewards(t: Translation, within: str) -> None:
     """Names each function by its file, which the trainers import from the working directory."""
     functions = t.names(key := f"{within}reward_funcs")
     models = t.names("reward_model_name_or_path")  # which TRL weighs first

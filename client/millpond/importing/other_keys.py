@@ -63,6 +63,9 @@ _ALWAYS: dict[str, tuple[Any, ...]] = {
     "average_tokens_across_devices": (True,),
     "bnb_4bit_quant_type": ("nf4",),
     "disable_dropout": (True,),
+    "distillation_add_tail": (True,),
+    "distillation_weight": (1,),
+    "dont_reprompt_on_self_success": (True,),
     "f_divergence_type": ("reverse_kl",),
     "freeze_language_model": (False,),
     "freeze_mm_modules": (True,),
@@ -76,8 +79,10 @@ _ALWAYS: dict[str, tuple[Any, ...]] = {
     "repetition_penalty": (1,),
     "shuffle_dataset": (True,),
     "shuffle_merged_datasets": (True,),
+    "teacher_sync_steps": (1,),
     "top_entropy_quantile": (1,),
     "top_k": (0, -1),
+    "use_successful_as_teacher": (True,),
 }
 # These have no equivalent, unless they are off.
 _LACKING = {
@@ -95,6 +100,11 @@ _LACKING = {
         neftune_noise_alpha label_smoothing_factor use_dft* use_eaft* use_asft_loss *use_weighting
         *ld_alpha pref_bco_weight pref_ftx *_aux_loss_coef entropy_coef train_on_inputs
         train_on_prompt mask_truncated_completions sync_ref_model""",
+    "The student writes every reply.": "seq_kd generate_from_teacher",
+    "Millpond words the teacher's prompt by itself.": """
+        teacher_prompt_template reprompt_template solution_template feedback_template""",
+    "Rewards are taken as they are, and advantages are standardized.": """
+        whiten_rewards ppo_whiten_rewards ppo_score_norm missing_eos_penalty""",
     "The reference is the model at step 0.": "ref_model*",
     "Rows are shuffled, and all of them are trained.": """
         group_by_length curriculum_sampling disable_shuffling dataloader_drop_last

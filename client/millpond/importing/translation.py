@@ -119,7 +119,8 @@ class Translation:
         """Returns the error for a kind of training that no recipe would stand for."""
         return RecipeError(
             f"{self.file}: {key} asks for {lacking}, which Millpond does not have. It trains by "
-            "SFT, DPO, KTO and GRPO, and reward models, with LoRA, QLoRA or in full."
+            "SFT, DPO, KTO, GRPO, PPO and distillation, and reward models, with LoRA, QLoRA or in "
+            "full."
         )
 
 

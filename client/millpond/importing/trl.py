@@ -3,30 +3,42 @@
 import re
 from pathlib import Path
 
-from millpond.importing import adapters, losses
+from millpond.importing import adapters, losses, teachers_and_ppo
 from millpond.importing import trainer_arguments as arguments
 from millpond.importing.data import Dataset
 from millpond.importing.translation import Translation
+from millpond_platform.common.errors import RecipeError
 from millpond_platform.spec.methods import METHODS, MethodName
 
 _LENGTH, _RANK, _ALPHA, _DROPOUT = 1_024, 16, 32.0, 0.05
 _RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "reward_model": 1e-4, "grpo": 1e-6}
+_RATES |= {"ppo": 3e-6, "opd": 1e-6, "sdft": 5e-5, "sdpo": 5e-5}
 # A config does not say which script it is for. These keys do, and then the words in its path.
 _TELLING: dict[MethodName, str] = {
+    "opd": "teacher_model_name_or_path lmbda",
+    "ppo": "num_ppo_epochs total_episodes vf_coef cliprange_value",
+    "sdpo": "success_reward_threshold use_successful_as_teacher include_environment_feedback",
+    "sdft": "distillation_alpha distillation_mode teacher_model_kind teacher_prompt_template",
     "grpo": "num_generations reward_funcs reward_weights use_vllm",
     "kto": "desirable_weight undesirable_weight",
     "reward_model": "center_rewards_coefficient",
     "sft": "packing assistant_only_loss completion_only_loss dataset_text_field",
 }
-_WORDS: dict[str, MethodName] = {name: name for name in METHODS} | {"reward": "reward_model"}
-_OTHER_METHODS = ("orpo", "cpo", "simpo", "ppo", "rloo", "gkd", "bco", "xpo", "prm")
+_WORDS: dict[str, MethodName] = {name: name for name in METHODS if name in _RATES}
+_WORDS |= {"reward": "reward_model", "gkd": "opd"}
+_OTHER_METHODS = ("orpo", "cpo", "simpo", "rloo", "bco", "xpo", "prm")
 
 
 def translate(t: Translation, method: MethodName | None) -> None:
-    method = method or _method(t)
+    path = Path(t.file).resolve()
+    words = re.findall("[a-z]+", f"{path.stem} {path.parent.name}".lower())
+    if (method := method or _method(t, words)) not in _RATES:
+        raise RecipeError(f"TRL has no script for {METHODS[method].title}. Change --method.")
+    is_gkd = method == "opd" and teachers_and_ppo.is_gkd(t, words)
     t.settings["method"] = (method, "the script")
     arguments.translate_model(t, "model_name_or_path", "model_revision")
-    arguments.translate_training(t, arguments.Defaults(learning_rate=_RATES[method]))
+    rate = _RATES["sft" if is_gkd else method]
+    arguments.translate_training(t, arguments.Defaults(learning_rate=rate))
     arguments.translate_packing(t, "packing")
     _adapter(t)
     _datasets(t)
@@ -35,6 +47,12 @@ def translate(t: Translation, method: MethodName | None) -> None:
         t.add_flag("--chat-template", place, "chat_template_path")
     if method == "grpo":
         return losses.translate_grpo(t, "")
+    if method == "ppo":
+        return teachers_and_ppo.translate_trl_ppo(t)
+    if method == "opd":
+        return teachers_and_ppo.translate_opd(t, is_gkd=is_gkd)
+    if METHODS[method].teaches_itself:
+        return teachers_and_ppo.translate_self_distillation(t, method)
 
     if t.config.get("max_length", _LENGTH) is None:  # which means no limit
         t.config["max_length"] = 1 << 30
@@ -58,9 +76,7 @@ def translate(t: Translation, method: MethodName | None) -> None:
     t.copy("undesirable_weight", "undesirable_weight")
 
 
-def _method(t: Translation) -> MethodName:
-    path = Path(t.file).resolve()
-    words = re.findall("[a-z]+", f"{path.stem} {path.parent.name}".lower())
+def _method(t: Translation, words: list[str]) -> MethodName:
     if (word := next((w for w in words if w in (*_WORDS, *_OTHER_METHODS)), "")) in _OTHER_METHODS:
         raise t.refuse("its name, unless you give --method,", word.upper())
     found = [name for name, keys in _TELLING.items() if t.config.keys() & keys.split()]
@@ -68,6 +84,10 @@ def _method(t: Translation) -> MethodName:
     found += [_WORDS[word]] if word else []
     found += ["kto"] * (t.config.get("loss_type") == "kto")
     method = found[0] if found else "dpo" if "beta" in t.config else "sft"
+    if method in ("grpo", "sdft") and word in ("sdft", "sdpo"):  # which share those keys
+        method = _WORDS[word]
+    elif method == "sdft" and t.config.keys() & {"reward_funcs", "reward_weights"}:
+        method = "sdpo"
     t.notes.append(
         f"A TRL config does not name its script. This one was taken for {METHODS[method].title}. "
         "If that is wrong, import it again with --method."

@@ -1,6 +1,7 @@
 """Ranks runs that were scored on the same held-out rows."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from millpond_platform.common.errors import InputError
@@ -25,6 +26,7 @@ from millpond_platform.spec.schedule import Schedule
 from millpond_platform.spec.settings import SETTINGS
 
 RANKED_BY: tuple[RankedBy, ...] = ("loss", "accuracy", "reward", *METRICS)
+_IN_PLACE_OF_A_LOSS: tuple[RankedBy, ...] = ("accuracy", "reward", "answer", "toolCall", "exact")
 _NEEDED = {
     "loss": "heldOutRows in their result.json",
     "accuracy": "held-out preferences, from {--method} dpo, kto or reward_model",
@@ -77,22 +79,22 @@ class _Figures(NamedTuple):
 
 
 def compare(compared_runs: Sequence[ComparedRun], by: RankedBy | None = None) -> Comparison:
-    """Ranks the runs. By default that is by loss, or by accuracy if the losses are unalike.
+    """Ranks the runs. By default that is by loss, or by a score if the losses are unalike.
 
-    A method that samples has no loss, so its runs are ranked by reward.
+    A method that learns from rewards has no loss, so its runs are ranked by reward.
     """
     compared_runs = [_as_trained(one) for one in compared_runs]
     results = [one.result for one in compared_runs if one.result]
-    if not by and results and all(METHODS[one.method].samples for one in results):
+    if not by and results and all(METHODS[one.method].is_graded for one in results):
         by = "reward"
     scored = _scored(compared_runs, by or "loss")
     rows = {name: one.rows for name, one in scored.items() if one.rows}
     unalike = why_losses_differ(rows) if rows else None
-    has_accuracy = all(one.has("accuracy") for one in scored.values())
-    by = by or ("accuracy" if unalike and has_accuracy else "loss")
+    instead = _shared_score(compared_runs, scored) if unalike else None
+    by = by or instead or "loss"
     if unalike and by == "loss":
-        fix = " Rank them {--by} accuracy." if has_accuracy else " Train both in the same way."
-        raise InputError(unalike + say(fix))
+        fix = " Rank them {--by} {instead}." if instead else " Train both in the same way."
+        raise InputError(unalike + say(fix, instead=instead))
     marks = _paired_marks(scored, by)
     ranked = sorted(
         scored, key=lambda name: (-sum(marks[name]), 0 if unalike else scored[name].loss)
@@ -122,6 +124,15 @@ def compare(compared_runs: Sequence[ComparedRun], by: RankedBy | None = None) ->
     )
 
 
+def _shared_score(runs: Sequence[ComparedRun], scored: Mapping[str, _Figures]) -> RankedBy | None:
+    """Returns the most telling figure but the loss by which all of the runs can be ranked."""
+    for by in _IN_PLACE_OF_A_LOSS:
+        with suppress(InputError):
+            if _scored(runs, by).keys() >= scored.keys():
+                return by
+    return None
+
+
 def has_figures(result: Result) -> bool:
     """Whether there is anything that the run could be ranked by."""
     return _held_out_sha256(result) is not None
@@ -142,12 +153,17 @@ def _scored(compared_runs: Sequence[ComparedRun], by: RankedBy) -> dict[str, _Fi
     }
     if not (scored := {name: one for name, one in found.items() if one.has(by)}):
         if by == "loss" and found:
-            raise InputError(say("GRPO has no held-out loss. Rank these runs {--by} reward."))
+            title = METHODS[next(iter(found.values())).result.method].title
+            message = "{title} has no held-out loss. Rank these runs {--by} reward."
+            raise InputError(say(message, title=title))
         message = "None of these runs can be ranked by {by}. Name some with {needed}."
         needed = say(_NEEDED.get(by, "replies from {--samples}"))
         raise InputError(say(message, by=by, needed=needed))
     alike = found if by == "loss" else scored
-    require_one_method({name: one.result.method for name, one in alike.items()})
+    methods = {name: one.result.method for name, one in alike.items()}
+    is_graded = all(METHODS[method].is_graded for method in methods.values())
+    if not (is_graded and len({one.sha256 for one in alike.values()}) == 1):
+        require_one_method(methods)  # a reward is the same figure, whichever method raised it
     settings = {name: one.compared_run.settings for name, one in scored.items()}
     require_same_rows({name: one.sha256 for name, one in scored.items()}, settings)
     if by == "reward":
@@ -157,7 +173,9 @@ def _scored(compared_runs: Sequence[ComparedRun], by: RankedBy) -> dict[str, _Fi
         )
     require_same_questions(
         {name: one.questions(by) for name, one in scored.items()},
-        have_losses=all(one.rows for one in scored.values()),
+        have_losses=all(
+            one.rows and not METHODS[one.result.method].samples for one in scored.values()
+        ),
     )
     return scored
 

@@ -126,7 +126,7 @@ class HeldOutRows(Document):
     losses: tuple[float, ...]  # summed over those, under the published adapter
     rewards: Annotated[tuple[tuple[float, ...], ...], UNLESS_USED] = ()  # of each row's replies
     credits: Annotated[tuple[float, ...], UNLESS_USED] = ()  # whose mean is the accuracy
-    # What else a preference loss depends on: its settings, and a hash of the model at step 0.
+    # What else the loss depends on: its settings, and a hash of the model at step 0.
     loss_settings: Annotated[dict[str, Any], UNLESS_USED] = Field(default_factory=dict)
     reference: str | None = omitted_at(None)
 

@@ -73,7 +73,7 @@ def table_of(ranking: Comparison) -> list[list[str]]:
     metrics = [metric for metric in METRICS if any(metric in run.scores for run in runs)]
     in_words = {"loss": nats, "reward": reward_change}.get(ranking.by, points)
     has_names = any(run.job_name for run in runs)
-    has_loss = not all(METHODS[run.method].samples for run in runs)
+    has_loss = not all(METHODS[run.method].is_graded for run in runs)
     has_reward = any(run.reward for run in runs)
     has_accuracy = any(run.accuracy for run in runs)
 

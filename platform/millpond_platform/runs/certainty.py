@@ -13,6 +13,8 @@ _MORE_ROWS = "Give more held-out rows with {--eval}."
 def too_few_rows(plan: Plan, replies: int, replies_wanted: int) -> str | None:
     """Returns a note on the widest of the run's intervals, or None if all can tell something."""
     rows = plan.held_out.rows
+    if plan.samples and not (plan.is_graded or replies_wanted):
+        return say("With {--samples} 0, this method has no held-out loss.")
     if 0 < replies < ENOUGH_FOR_A_RATE:
         is_limited = replies == replies_wanted and rows >= ENOUGH_FOR_A_RATE
         fix = "Raise {--samples}." if is_limited else "Give more with {--eval} and {--samples}."

@@ -121,7 +121,7 @@ def check_evaluation(
     questions = questions_of(held_out, settings.samples)
     if settings.trains:
         _note_what_is_measured(plan, settings, len(questions), observer)
-    if settings.answer_regex and not plan.samples:
+    if settings.answer_regex and not plan.is_graded:
         expected = [
             tokenizer.decode(until_stop(question.expected, plan.stop_token_ids))
             for question in questions
@@ -158,6 +158,10 @@ def require_validations(plan: Plan, settings: RunOptions) -> None:
             "this run's {steps:,} steps have {planned:,}. Lower it, or lower {--eval-every}",
             steps=plan.schedule.steps,
             planned=planned,
+        )
+    if plan.samples and not settings.samples:
+        cause = say(
+            "this method validates on replies, of which {--samples} 0 leaves none. Raise it"
         )
     if plan.dataset.validation_split != "validation" or not plan.held_out.rows:
         cause = "there are no validation rows (frozen_eval rows do not count). Add some"

@@ -41,6 +41,8 @@ from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.run_options import RunOptions
 
 _METRICS = {"step", "loss", "gradient_norm", "learning_rate", "tokens", "seconds"}
+_OF_A_DIVERGENCE = {"divergence", "top_k", "divergence_cap"}
+_OF_A_DIVERGENCE |= {"temperature", "top_p", "max_new_tokens"}  # of the replies that it is taken on
 
 
 def _grading(plan: Plan, settings: RunOptions) -> Grading:
@@ -51,6 +53,22 @@ def _grading(plan: Plan, settings: RunOptions) -> Grading:
         graders_sha256=canonical_hash(sorted(grader.sha256 for grader in graders)),
         graders=tuple(grader.name for grader in graders),
     )
+
+
+def _loss_settings(plan: Plan, rows: int) -> dict[str, object]:
+    """Returns what the held-out loss depends on, beside its rows and any reference."""
+    options = plan.method_options
+    if not plan.samples:
+        return options.model_dump(exclude={"sft_weight"})  # which that loss leaves out
+    if not (teacher := plan.teacher):  # it is the expected reply's cross-entropy
+        return {"samples": rows}
+    weights = [teacher.base_model.revision, teacher.adapter and teacher.adapter.sha256]
+    own = options.model_dump(include=_OF_A_DIVERGENCE)
+    return {"samples": rows, "teacher": canonical_hash(weights), **own}
+
+
+def _reference(plan: Plan) -> list[str | None]:
+    return [plan.base_model.revision, plan.quantize, plan.parent.sha256 if plan.parent else None]
 
 
 class History:
@@ -219,16 +237,14 @@ class History:
         if not (evaluation := self._losses.get(step)) or not evaluation.rows:
             return None
         losses, tokens = zip(*evaluation.rows, strict=True)
-        start = [plan.base_model.revision, plan.quantize, plan.parent and plan.parent.sha256]
         return HeldOutRows(
             sha256=plan.held_out.rows_sha256,
             tokens=tokens,
             losses=losses,
             rewards=evaluation.rewards,
             credits=evaluation.credits,
-            # The held-out loss leaves out DPO's SFT term.
-            loss_settings=plan.method_options.model_dump(exclude={"sft_weight"}),
-            reference=canonical_hash(start) if plan.has_reference else None,
+            loss_settings=_loss_settings(plan, len(losses)),
+            reference=canonical_hash(_reference(plan)) if plan.has_reference else None,
         )
 
     def _before_and_after(self, step: int) -> tuple[Sample, ...]:

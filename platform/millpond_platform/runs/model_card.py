@@ -15,8 +15,9 @@ from millpond_platform.results.result import TABLE_HEADER, Findings
 from millpond_platform.results.sources import MAX_SOURCES_SHOWN, describe_source
 from millpond_platform.runs import card_code
 from millpond_platform.spec.graders import GRADER_KINDS, GraderSummary
-from millpond_platform.spec.methods import METHODS
+from millpond_platform.spec.methods import DISTILLING, METHODS
 from millpond_platform.spec.plan import Plan, TokenCounts
+from millpond_platform.spec.teacher import Teacher
 
 RECORD_FILE, CARD_FILE = "millpond_record.json", "README.md"
 _TOKENS_SHOWN = 20
@@ -113,11 +114,13 @@ def _method(plan: Plan) -> str:
         settings = {"beta": options.beta, "desirable weight": options.desirable_weight}
         settings["undesirable weight"] = options.undesirable_weight
     elif plan.samples:
-        settings = {"loss": options.grpo_loss, "group size": options.group_size}
+        settings = {"loss": plan.method == "grpo" and options.grpo_loss}
+        settings["group size"] = options.group_size
         settings |= {"max new tokens": options.max_new_tokens, "temperature": options.temperature}
         settings |= {"top p": options.top_p != 1 and options.top_p, "KL weight": options.kl}
         settings["iterations"] = options.iterations != 1 and options.iterations
         settings["clip range"] = options.clip_range
+        settings |= _of_ppo_or_distillation(plan)
     elif plan.heads:
         settings = {"center rewards": options.center_rewards, "tie weight": options.tie_weight}
         settings["bucket weight"] = options.bucket_weight
@@ -130,6 +133,34 @@ def _method(plan: Plan) -> str:
     return ", ".join([METHODS[plan.method].title, *shown])
 
 
+def _of_ppo_or_distillation(plan: Plan) -> dict[str, object]:
+    """Returns the settings that GRPO lacks. Where 0 is a value like any other, it is text."""
+    options = plan.method_options
+    if plan.method == "ppo":
+        return {
+            "discount": f"{options.gamma:g}",
+            "GAE lambda": f"{options.gae_lambda:g}",
+            "value clip": options.value_clip,
+            "value weight": f"{options.value_weight:g}",
+            "value learning rate": options.value_lr,
+            "minibatch size": options.minibatch_size,
+        }
+    if plan.method not in DISTILLING:
+        return {}
+    return {
+        "divergence": f"{options.divergence:g} ({options.divergence_name})",
+        "top k": options.top_k,
+        "divergence cap": options.divergence_cap,
+        "teacher rate": plan.teaches_itself and f"{options.teacher_rate:g}",
+        "success reward": plan.is_graded and f"{options.success_reward:g}",
+    }
+
+
+def _teacher(teacher: Teacher) -> str:
+    base = f"{_code(teacher.base_model.id)} at `{teacher.base_model.revision}`"
+    return f"The adapter `{teacher.adapter.sha256}`, on {base}" if teacher.adapter else base
+
+
 def _facts(plan: Plan, record: AdapterRecord | None) -> dict[str, str]:
     optimizer, parent = plan.optimizer, plan.parent
     schedule, adam = plan.schedule, plan.optimizer_options
@@ -138,6 +169,7 @@ def _facts(plan: Plan, record: AdapterRecord | None) -> dict[str, str]:
         "Base model": f"{_code(plan.base_model.id)} at `{plan.base_model.revision}`"
         + f", held in {plan.quantize}" * bool(plan.quantize),
         "Method": _method(plan),
+        **({"Teacher": _teacher(plan.teacher)} if plan.teacher else {}),
         **({"Graders": ", ".join(map(_grader, plan.graded_by))} if plan.graded_by else {}),
         "Training data": _data(plan, plan.train),
         "Held-out data": _data(plan, plan.held_out),

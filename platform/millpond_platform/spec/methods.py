@@ -44,6 +44,15 @@ class MethodInfo(NamedTuple):
     teaches_itself: bool = False  # from a prompt that only its teacher is shown
     defaults: Mapping[str, float] = {}  # its paper's, by their keys under `millpond`
 
+    @property
+    def held_out_loss(self) -> str | None:
+        """Says what that loss is, where the name of the method does not tell."""
+        if not self.samples or self.is_graded:
+            return None
+        if self.teaches_itself:
+            return "the cross-entropy of the expected replies"
+        return "the divergence from the teacher, on sampled replies"
+
     def learning_rate(self, *, is_full: bool) -> float:
         return self.full_learning_rate if is_full else self.lora_learning_rate
 
@@ -274,6 +283,10 @@ class MethodOptions(Contract):
             methods=("sdpo",),
         ),
     ] = omitted_at(0.5)
+
+    @property
+    def divergence_name(self) -> str:
+        return {0: "forward KL", 1: "reverse KL"}.get(self.divergence, "Jensen-Shannon")
 
     def ratio_bounds(self, method: MethodName) -> tuple[float, float]:
         down, up = _CLIPS.get(self.grpo_loss, (0.2, 0.2)) if method == "grpo" else (0.2, 0.2)

@@ -184,7 +184,14 @@ class Recipe(Contract):
     schema_version: Literal["openpond.sftRecipe.v1", "millpond.recipe.v1"]
     method: Annotated[
         MethodName,
-        _data("Method", "How the model learns from the data.", default="sft", form="main"),
+        _data(
+            "Method",
+            "How the model learns: from replies (sft, sdft), preferences (dpo, kto, reward_model), "
+            "a grader (grpo, ppo, sdpo), another model (opd), or solutions (opsd).",
+            default="sft",
+            metavar="METHOD",
+            form="main",
+        ),
     ]
     parameterization: Annotated[
         Parameterization,

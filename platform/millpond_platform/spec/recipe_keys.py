@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from millpond_platform.common.text import plain_key
+from millpond_platform.spec.methods import DISTILLING
 from millpond_platform.spec.recipe import ProtocolRecipe
 from millpond_platform.spec.settings import SETTINGS, sections_of
 
@@ -51,32 +52,44 @@ OTHER_NAMES = {
     "millpond.clipRange": "cliprange clip_ratio epsilon_low epsilon_high",
     "millpond.completionColumn": "dataset_text_field",
     "millpond.deterministic": "full_determinism",
+    "millpond.divergence": "distillation_alpha jsd_beta",
+    "millpond.divergenceCap": "jsd_token_clip",
     "millpond.dpoLoss": "loss_type pref_loss",
     "millpond.evalEvery": "eval_steps",
     "millpond.earlyStopping": "early_stopping_patience early_stopping_steps",
     "millpond.earlyStoppingDelta": "early_stopping_threshold",
+    "millpond.gaeLambda": "lam",
     "millpond.groupSize": "num_generations rollout_n n_samples_per_prompt",
     "millpond.grpoLoss": "loss_agg_mode importance_sampling_level scale_rewards",
-    "millpond.iterations": "num_iterations ppo_epochs",
+    "millpond.iterations": "num_iterations ppo_epochs num_ppo_epochs",
     "millpond.kl": "kl_coef kl_loss_coef use_kl_loss init_kl_coef",
     "millpond.labelSmoothing": "dpo_label_smoothing",
     "millpond.lrSchedule": "lr_scheduler_type lr_scheduler scheduler",
     "millpond.maxGradNorm": "clip_grad_norm gradient_clipping",
     "millpond.maxNewTokens": "max_completion_length max_response_length response_length",
+    "millpond.minibatchSize": "ppo_mini_batch_size",
     "millpond.offload": "offload_optimizer",
     "millpond.precision": "bf16 fp16 dtype torch_dtype",
     "millpond.publish": "load_best_model_at_end",
     "millpond.quantize": "load_in_4bit quantization_bit quantization_config bnb_4bit_quant_type",
     "millpond.rslora": "use_rslora peft_use_rslora",
     "millpond.sftWeight": "rpo_alpha pref_ftx",
+    "millpond.successReward": "success_reward_threshold",
+    "millpond.teacher": "teacher_model teacher_model_name_or_path",
+    "millpond.teacherRate": "teacher_update_rate ref_model_mixup_alpha",
     "millpond.templateKwargs": "chat_template_kwargs",
+    "millpond.topK": "distillation_topk",
+    "millpond.valueClip": "cliprange_value",
+    "millpond.valueLr": "critic_lr critic_learning_rate",
+    "millpond.valueWeight": "vf_coef",
     "millpond.zero": "deepspeed zero_stage",
 }
-# Names that mean something else in TRL's GRPOConfig than in its other configs.
-UNDER_GRPO = {
-    "beta": "millpond.kl",
-    "epsilon": "millpond.clipRange",
-    "loss_type": "millpond.grpoLoss",
+_OF_A_POLICY = {"beta": "millpond.kl", "epsilon": "millpond.clipRange"}
+# Names that mean something else in TRL's config for a method than in its other configs.
+UNDER_METHOD = {
+    "grpo": _OF_A_POLICY | {"loss_type": "millpond.grpoLoss"},
+    "ppo": _OF_A_POLICY,
+    **{method: {"beta": "millpond.divergence"} for method in DISTILLING},
 }
 _ADVICE = {
     "Remove it.": "load_in_8bit per_device_eval_batch_size",  # which only look like those above
@@ -101,8 +114,8 @@ def unknown_keys(recipe: Mapping[Any, Any]) -> Iterator[tuple[str, str]]:
     del paths["id"]  # more often a label than a model
     paths |= {name: ".".join(one.path) for name, one in SETTINGS.items()}
     paths |= {name: path for path, names in OTHER_NAMES.items() for name in names.split()}
-    if recipe.get("method") == "grpo" or "num_generations" in recipe:
-        paths |= UNDER_GRPO
+    guessed = "grpo" if "num_generations" in recipe else ""
+    paths |= UNDER_METHOD.get(str(recipe.get("method"))) or UNDER_METHOD.get(guessed, {})
     elsewhere = _suggestions(paths) | {
         plain_key(name): advice for advice, names in _ADVICE.items() for name in names.split()
     }

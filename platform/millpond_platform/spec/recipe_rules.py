@@ -4,7 +4,8 @@ from millpond_platform.common.errors import RecipeError
 from millpond_platform.common.messages import say
 from millpond_platform.spec.methods import METHODS
 from millpond_platform.spec.recipe import Recipe
-from millpond_platform.spec.settings import SETTINGS, Setting
+from millpond_platform.spec.recipe_keys import UNDER_METHOD
+from millpond_platform.spec.settings import SETTINGS, Setting, setting_at
 
 
 def require_consistent(recipe: Recipe, *, is_check: bool = False) -> None:
@@ -81,6 +82,14 @@ def _without_effect(setting: Setting, recipe: Recipe) -> RecipeError:
     if setting.needs_lora and recipe.is_full:
         message = say("{flag} is for LoRA, and {--full} trains no adapter. ", flag=setting.slot)
         return RecipeError(message + "Leave out either.").at(setting.field)
+    if meant := setting_at(UNDER_METHOD.get(recipe.method, {}).get(setting.name, "")):
+        message = say(
+            "{flag} has no effect under {--method} {given}. TRL's setting of that name is {meant}.",
+            flag=setting.slot,
+            given=recipe.method,
+            meant=meant.slot,
+        )
+        return RecipeError(message).at(setting.field)
     *others, last = setting.methods
     message = say(
         "{flag} has no effect under {--method} {given}. Leave it out, or use {methods}.",

@@ -11,11 +11,11 @@ from millpond_platform.common.messages import Message, Slot
 from millpond_platform.common.text import typeable
 from millpond_platform.planning.work import PlannedJob
 from millpond_platform.spec.flags import Group
-from millpond_platform.spec.methods import METHODS
+from millpond_platform.spec.methods import METHODS, MethodInfo
 from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.recipe import MAX_STEPS
 from millpond_platform.spec.recipe_input import GRADED_SAMPLES
-from millpond_platform.spec.settings import SETTINGS, setting_at
+from millpond_platform.spec.settings import SETTINGS, Setting, setting_at
 from millpond_serve.console.field_values import kind_of
 
 # The other methods refuse dropout, so the form offers it only for SFT.
@@ -87,12 +87,32 @@ _IN_OTHER_WORDS = (
     *("full", "epochs", "grad_accum", "lr_schedule", "warmup_ratio", "adam_beta1", "adam_beta2"),
     *("adam_epsilon", "alpha", "dropout", "rslora", "quantize", "chat_template", "eval_every"),
     *("label_smoothing", "top_p", "iterations", "clip_range", "early_stopping_delta"),
+    *("top_k", "divergence_cap", "gae_lambda", "value_clip", "value_weight", "minibatch_size"),
 )
 _HOW_DATA_IS_READ = ("encoding", "promptColumn", "completionColumn", "chatTemplate", "maxLength")
 
 
 def setting_label(key: str) -> str:
     return next((one.label for one in SETTINGS.values() if one.key == key), key)
+
+
+def defaults_by_method(one: Setting) -> dict[str, str]:
+    """Returns the default that a field shows under each method, if they are not all the same."""
+    shown = {
+        name: f"{value:g}"
+        for name, info in METHODS.items()
+        if one.applies_to({"method": name})
+        and (value := _own_defaults(info).get(one.key, one.default)) is not None
+        and one.type in (int, float)
+    }
+    if one.name == "samples":
+        return {name: one.default_text if text == "0" else text for name, text in shown.items()}
+    return shown if len(set(shown.values())) > 1 else {}
+
+
+def _own_defaults(info: MethodInfo) -> dict[str, float]:
+    samples = {"samples": GRADED_SAMPLES} if info.samples else {}
+    return {"epochs": info.epochs, **samples, **info.defaults}
 
 
 def applies_to_plan(key: str, plan: Plan) -> bool:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from millpond_platform.results.result import REWARD_PART
+from millpond_platform.spec.methods import DISTILLING, METHODS, SAMPLING
 from millpond_serve.console.chart import MAX_RUNS, Chart, Point, Scale, draw
 from millpond_serve.console.reading import HELD_OUT_ACCURACY, HELD_OUT_LOSS, HELD_OUT_REWARD, Run
 
@@ -39,22 +40,28 @@ class Plot(NamedTuple):
         return format(value, ".0%" if self.scale == "share" else self.form)
 
 
-_WITH_A_LOSS = ("sft", "dpo", "kto", "reward_model")  # GRPO's is near 0 however the run goes
-_grpo = partial(_Kind, methods=("grpo",), form=".3f")
-_HELD_OUT_REWARD = _grpo("Held-out reward", (HELD_OUT_REWARD,))
-_REWARD_PARTS = _grpo("Score by grader", (REWARD_PART,))
-_KL_OF_GRPO = _grpo("KL divergence", ("kl",), form=".4f")
+_GRADED = tuple(name for name, one in METHODS.items() if one.is_graded)
+_graded = partial(_Kind, methods=_GRADED, form=".3f")
+_sampling = partial(_graded, methods=SAMPLING)
+_ppo = partial(_graded, methods=("ppo",))
+_HELD_OUT_REWARD = _graded("Held-out reward", (HELD_OUT_REWARD,))
+_REWARD_PARTS = _graded("Score by grader", (REWARD_PART,))
+_KL_OF_A_POLICY = _graded("KL divergence", ("kl",), form=".4f")
 _OF_ALL_RUNS = (
-    _Kind("Training loss", ("loss",), "loss", _WITH_A_LOSS),
-    _Kind("Held-out loss", (HELD_OUT_LOSS,), "loss", _WITH_A_LOSS),
+    # The loss of GRPO or PPO is near 0 however the run goes.
+    _Kind("Training loss", ("loss",), "loss", tuple(METHODS.keys() - SAMPLING)),
+    _Kind("Divergence from the teacher", ("loss",), "loss", DISTILLING),
+    _Kind("Held-out loss", (HELD_OUT_LOSS,), "loss", tuple(METHODS.keys() - _GRADED)),
     _Kind("Training accuracy", ("preferenceAccuracy",), "share"),
     _Kind("Held-out accuracy", (HELD_OUT_ACCURACY,), "share"),
-    _grpo("Mean reward", ("meanReward",)),
+    _graded("Mean reward", ("meanReward",)),
     _HELD_OUT_REWARD,
-    _grpo("Groups with no signal", ("noSignalShare",), "share"),
-    _grpo("Entropy", ("entropy",)),
-    _grpo("Reply length in tokens", ("replyTokens",), form=",.0f"),
-    _grpo("Replies cut off", ("cutOffShare",), "share"),
+    _Kind("Groups with no signal", ("noSignalShare",), "share", ("grpo", "sdpo")),
+    _ppo("Value loss", ("valueLoss",), form=".4f"),
+    _ppo("Explained variance", ("explainedVariance",)),
+    _sampling("Entropy", ("entropy",)),
+    _sampling("Reply length in tokens", ("replyTokens",), form=",.0f"),
+    _sampling("Replies cut off", ("cutOffShare",), "share"),
 )
 # Their scale depends on a run's settings, so several runs do not share one chart.
 _OF_ONE_RUN = (
@@ -64,8 +71,9 @@ _OF_ONE_RUN = (
         "Log-probabilities", ("chosenLogProbability", "rejectedLogProbability"), methods=("dpo",)
     ),
     _Kind("KL divergence", ("kl",), methods=("kto",)),
-    _grpo("Grader errors", ("graderErrors",), "count", form=",.0f"),
-    _KL_OF_GRPO,
+    _ppo("Tokens clipped", ("clipFraction",), "share"),
+    _graded("Grader errors", ("graderErrors",), "count", form=",.0f"),
+    _KL_OF_A_POLICY,
     _REWARD_PARTS,
 )
 
@@ -79,7 +87,7 @@ def plots_of(runs: Sequence[Run]) -> list[Plot]:
 def _has(run: Run, kind: _Kind) -> bool:
     if kind is _HELD_OUT_REWARD:
         return run.is_graded
-    if kind is _KL_OF_GRPO:  # without a KL term, the model at step 0 is not kept
+    if kind is _KL_OF_A_POLICY:  # without a KL term, the model at step 0 is not kept
         return bool(run.plan.method_options.kl)
     return bool(_parts(run)) if kind is _REWARD_PARTS else run.plan.method in kind.methods
 
@@ -98,7 +106,7 @@ def _plot(kind: _Kind, runs: Sequence[Run]) -> Plot:
         names = ("True", "False") if run.plan.method == "kto" else ("Chosen", "Rejected")
         curves = [*map(Curve, names, map(run.curve, kind.keys))]
     else:
-        curves = [Curve(run.job.name, run.curve(kind.keys[0])) for run in runs]
+        curves = [Curve(run.job.name, run.curve(kind.keys[0]) * _has(run, kind)) for run in runs]
     last_step = max(1, *(run.job.steps_done for run in runs))
     chart = draw([curve.points for curve in curves], last_step, kind.scale)
     missing = _why_missing(kind, runs)

@@ -11,6 +11,7 @@ from millpond_platform.results.file_list import FileList
 from millpond_platform.results.job import Output, State
 from millpond_platform.results.result import METHOD_METRICS, REWARD_PART, Result
 from millpond_platform.runs.checkpoints import names_by_step
+from millpond_platform.runs.evaluation import rows_scored
 from millpond_platform.scheduler.documents import JobDocuments
 from millpond_platform.scheduler.outputs import RECEIPT_PATH
 from millpond_platform.scheduler.service import Service
@@ -61,6 +62,10 @@ class Run(NamedTuple):
         return self.curve(HELD_OUT_LOSS)
 
     @property
+    def rows_scored(self) -> int:
+        return rows_scored(self.plan, self.planned.recipe.millpond)
+
+    @property
     def reached(self) -> Point | None:
         return self._published_or_latest(HELD_OUT_LOSS)
 
@@ -81,7 +86,7 @@ class Run(NamedTuple):
     @property
     def is_graded(self) -> bool:
         """Whether it has graders, or had them before they were deleted with its data."""
-        return bool(self.plan.samples or self.planned.recipe.graders or self.reached_reward)
+        return bool(self.plan.is_graded or self.planned.recipe.graders or self.reached_reward)
 
     def curve(self, name: str) -> list[Point]:
         return self.curves.get(name, [])
@@ -115,6 +120,8 @@ def read_run(session: Session, job: JobRow) -> Run:
     for (name, step), value in sorted(_metrics(session, job).items()):
         if step <= job.steps_done:  # a crash undoes the steps after the last checkpoint
             curves.setdefault(name, []).append(Point(step, value))
+    if idle := {one.step for one in curves.get("updates", []) if not one.value}:  # with no loss
+        curves["loss"] = [one for one in curves.get("loss", []) if one.step not in idle]
     outputs = session.scalars(select(OutputRow.output).filter_by(job_id=job.id))
     published = (one["metadata"] for one in outputs if one["kind"] in ("adapter", "scorer"))
     published_step = next((one.get("policyVersion") for one in published), None)

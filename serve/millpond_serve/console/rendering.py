@@ -90,6 +90,7 @@ _TEMPLATES.filters |= {
     "applies_to": job_fields.applies_to_plan,
     "badge": badge,
     "changed_settings": job_fields.changed_settings,
+    "defaults_by_method": job_fields.defaults_by_method,
     "dollars": dollars,
     "duration": duration,
     "exact_size": exact_size,

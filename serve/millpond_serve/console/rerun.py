@@ -84,12 +84,14 @@ def _beyond_defaults(recipe: Recipe, has_parent: bool) -> Json:
     """Returns the part of a recipe that an empty form would not give."""
     flags: dict[str, Any] = {"model": "any", "method": recipe.method, "full": recipe.is_full}
     flags["rank"] = None if recipe.is_full else recipe.lora.rank  # which alpha's default goes by
-    # A method that samples is refused without graders, whichever they are.
-    is_graded = recipe.millpond.graders or METHODS[recipe.method].samples
+    # Some methods are refused without a teacher or graders, whichever they are.
+    flags["teacher"] = recipe.millpond.teacher and "any"
+    is_graded = recipe.millpond.graders or METHODS[recipe.method].is_graded
     flags["graders"] = [_ANY_GRADER] if is_graded else None
     usual = complete_recipe(None, "recipe", flags, lambda _: None).model_dump(mode="json")
     if SETTINGS["samples"].applies_to(usual):
         usual["millpond"]["samples"] = usual["millpond"]["samples"] or UNGRADED_SAMPLES
+    usual["millpond"].pop("teacher", None)
     if not recipe.is_full:  # a parent's settings would take the place of any that are left out
         usual["lora"] = {} if has_parent else usual["lora"] | {"rank": None}
     given = recipe.model_dump(mode="json")

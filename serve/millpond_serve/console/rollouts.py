@@ -1,4 +1,4 @@
-"""Reads the graded replies that a job's page shows: a step's, or a qualification's."""
+"""Reads the sampled replies that a job's page shows: a step's, or a qualification's."""
 
 from typing import NamedTuple
 
@@ -13,16 +13,17 @@ _MAX_GROUPS, _MAX_ERRORS = 16, 10
 
 class ShownRollout(NamedTuple):
     rollout: Rollout
+    method: str
     contrasts: list[Contrast]
     opening: str  # that every prompt has
     prompts: list[tuple[str, str]]  # the rest of each, as a part to collapse and the end to show
     errors: list[tuple[str, int]]
 
     @classmethod
-    def of(cls, rollout: Rollout) -> "ShownRollout":
+    def of(cls, rollout: Rollout, method: str) -> "ShownRollout":
         shown = contrasts(rollout)[:_MAX_GROUPS]
         opening, prompts = split_prompts([one.group.prompt for one in shown])
-        return cls(rollout, shown, opening, prompts, grader_errors(rollout)[:_MAX_ERRORS])
+        return cls(rollout, method, shown, opening, prompts, grader_errors(rollout)[:_MAX_ERRORS])
 
 
 class ChosenStep(NamedTuple):
@@ -42,4 +43,6 @@ def read_step(service: Service, job: JobRow, asked: str) -> ChosenStep | None:
     step = number if is_pinned else job.steps_done
     fault = None if is_pinned or not digits else f"Give a step from 1 to {job.steps_done:,}."
     rollout = service.run_folder(job).rollouts().of_step(step)
-    return ChosenStep(step, is_pinned, ShownRollout.of(rollout) if rollout else None, fault)
+    return ChosenStep(
+        step, is_pinned, ShownRollout.of(rollout, job.method) if rollout else None, fault
+    )

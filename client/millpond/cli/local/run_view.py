@@ -35,7 +35,7 @@ from millpond_platform.results.scoreboard import Entry, scoreboard
 from millpond_platform.results.scores import percent
 from millpond_platform.runs.folder import Cap, Run, RunFolder
 from millpond_platform.spec.execution import Hardware
-from millpond_platform.spec.methods import METHODS, training_title
+from millpond_platform.spec.methods import DISTILLING, METHODS, MethodName, training_title
 from millpond_platform.system.settings import Settings
 from millpond_train.cluster.rehearsing import time_here
 from millpond_train.cluster.watchdog import exit_at
@@ -57,6 +57,7 @@ _METHOD_FIGURES = {
     "preferenceAccuracy": "accuracy {:.0%}",
     "preferenceMargin": "margin {:+.3f}",
     "kl": "KL {:.3f}",
+    "explainedVariance": "explained variance {:.2f}",
 }
 
 
@@ -203,13 +204,13 @@ class RunView:
         self._feed = FolderFeed(folder) if mlflow or wandb else None
         self._recent: deque[events.Stepped] = deque(maxlen=_STEPS_AVERAGED)
         self._progress, self._steps = Progress(), 0
-        self._samples = False
+        self._method: MethodName = "sft"
         self._first_work, self._grader_errors = _BASELINE, 0
 
     def begin(self, run: Run, hardware: Hardware) -> None:
         plan, execution = run.plan, run.execution
         self._track()
-        self._steps, self._samples = plan.schedule.steps, plan.samples
+        self._steps, self._method = plan.schedule.steps, plan.method
         if plan.has_reference:
             self._first_work = "Scoring the reference"
         rows = counted(plan.train.rows, METHODS[plan.method].row)
@@ -218,12 +219,15 @@ class RunView:
         work = f"{rows}, {plan.held_out.rows:,} held out, {counted(self._steps, 'step')}"
         if groups := run.settings.qualify_groups:
             size = plan.method_options.group_size
-            work = f"qualifying with {counted(groups, 'group')} of {size} replies, from {rows}"
+            replies = "1 reply" if size == 1 else f"{size} replies"
+            work = f"qualifying with {counted(groups, 'group')} of {replies}, from {rows}"
             self._first_work = "Sampling and grading"
         title = plan.base_model.id + how
         if asked := run.settings.evaluate:
             title, work, self._first_work = asked.subject or title, f"scoring {rows}", "Scoring"
         self._terminal.note(f"{title}: {work}")
+        if plan.teacher:
+            self._terminal.note(f"The teacher is {plan.teacher.name}.")
         offload = ", optimizer offloaded" if execution.offload else ""
         checkpointing = ", activation checkpointing" if execution.activation_checkpointing else ""
         self._terminal.note(
@@ -252,7 +256,7 @@ class RunView:
                 self._show_step(event)
             case events.Evaluated(reward=float()):
                 self._terminal.note(f"Held-out reward at step {event.step:,}: {event.reward:.3f}")
-            case events.Sampled(reward=float()) if not self._samples:
+            case events.Sampled(reward=float()) if not METHODS[self._method].is_graded:
                 self._terminal.note(f"Held-out reward at step {event.step:,}: {event.reward:.3f}")
             case events.Evaluated():
                 loss = f"Held-out loss at step {event.step:,}: {event.loss:.4f}"
@@ -296,7 +300,7 @@ class RunView:
         else:
             qualification_view.show_qualification(self._terminal, found)
             if full_run:
-                qualification_view.show_full_run(self._terminal, full_run)
+                qualification_view.show_full_run(self._terminal, full_run, self._method)
         return qualification_view.exit_status(found)
 
     def _show_step(self, event: events.Stepped) -> None:
@@ -306,7 +310,10 @@ class RunView:
         left = self._caps.seconds_left(self._progress, self._steps)
         ending = "" if left is None else f"  {timedelta(seconds=round(left))} left"
         figures = self._method_figures()
-        if not self._samples:  # whose loss is near 0 however well the run goes
+        if self._method in DISTILLING:  # a step that had nothing to learn from has no divergence
+            taught = [step.loss for step in self._recent if step.metrics.get("updates")]
+            figures = f"divergence {fmean(taught):.4f}  {figures}" if taught else figures
+        elif not METHODS[self._method].is_graded:  # whose loss says little of how the run goes
             figures = f"loss {event.loss:.4f}  {figures}"
         self._grader_errors += int(event.metrics.get("graderErrors", 0))
         if self._grader_errors:

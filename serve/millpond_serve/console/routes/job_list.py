@@ -72,7 +72,7 @@ def ranking_page(
             why_unranked = error.message
     standings = comparison.runs if comparison else unranked(compared)
     by_id = {run.job.id: run for run in runs}
-    has_loss = not all(run.plan.samples for run in runs)
+    has_loss = not all(run.plan.is_graded for run in runs)
     return render(
         call.request,
         "compare.html",
@@ -90,7 +90,8 @@ def ranking_page(
         has_loss=has_loss,
         has_accuracy=any(run.has_accuracy for run in runs),
         has_reward=any(run.is_graded for run in runs),
-        is_one_method=len({run.plan.method for run in runs}) == 1,
+        is_one_method=bool(comparison and comparison.by == "reward")
+        or len({run.plan.method for run in runs}) == 1,
         how_to_be_fair=how_to_get_same_rows(sweep.jobs[0].point) if sweep else None,
         is_fair=len({run.plan.held_out.rows_sha256 for run in runs}) == 1,
     )
