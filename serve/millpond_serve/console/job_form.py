@@ -2,12 +2,13 @@
 
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Self
 from urllib.parse import urlencode
 
 from millpond_platform.admission import inputs
 from millpond_platform.common.documents import parse
-from millpond_platform.common.errors import RequestError
+from millpond_platform.common.errors import NotFoundError, RequestError
 from millpond_platform.scheduler.documents import JobDocuments
 from millpond_platform.scheduler.outputs import what_is_published
 from millpond_platform.spec.inheritance import inherited
@@ -73,6 +74,9 @@ class JobForm:
                 found[PARENT_FIELD] = named_job(session, call.team, name, PARENT_FIELD).id
             if MODEL_FIELD in self.typed and SETTINGS["samples"].applies_to(kind_of(self.typed)):
                 found[MODEL_FIELD] = with_job_id(session, call.team, self.typed[MODEL_FIELD])
+            if (name := self.typed.get("teacher")) and self.typed.get("method") == "opd":
+                with suppress(NotFoundError):  # then it names a model
+                    found["teacher"] = named_job(session, call.team, name, "teacher").id
         return self.changed(**found)
 
     def draft_to_price(self, call: Call) -> Draft:

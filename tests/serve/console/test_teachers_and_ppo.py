@@ -7,6 +7,7 @@ import pytest
 
 from millpond_platform.common.errors import InputError, NonFiniteError
 from millpond_platform.results import events
+from millpond_platform.results.rollouts import Rollout
 from millpond_platform.runs.model_card import gguf_card
 from millpond_platform.spec.methods import METHODS
 from millpond_platform.spec.recipe_input import complete_recipe
@@ -118,6 +119,12 @@ def test_the_form_shows_the_chosen_methods_defaults(pond, visit):
             assert f'<span data-methods="{method}">{value:g}</span>' in shown
 
 
+def test_the_form_takes_a_teacher_by_its_jobs_name(pond, visit, start, files):
+    job, _ = start("sdft", name="wise")
+    page = visit(pond.ann).upload(files[0].read_bytes(), method="opd", teacher="wise")
+    assert (page.faulty_fields, page.fields["teacher"]) == (["teacher"], job)  # it has not ended
+
+
 def test_trls_beta_is_taken_for_the_divergence():
     with pytest.raises(InputError, match="that name is --divergence"):
         complete_recipe(None, "f", {"model": "m", "method": "sdft", "beta": 0.5}, print)
@@ -145,7 +152,7 @@ def test_sdpo_shows_feedback_and_skips_the_steps_that_taught_nothing(pond, visit
     job, attempt = start("sdpo")
     rollout = rollout_of(2, [[0, 0]]).model_dump()
     rollout["groups"][0]["replies"][0]["feedback"] = MARKUP
-    attempt.folder.rollouts().write(1, type(rollout_of(2, [])).model_validate(rollout))
+    attempt.folder.rollouts().write(1, Rollout.model_validate(rollout))
     attempt.train(1, 2, metrics=lambda step: {"meanReward": 0, "updates": 2 - step})
     pond.tick()
     page = visit(pond.ann).get(f"/console/jobs/{job}")
