@@ -22,7 +22,7 @@ from millpond_platform.results.result import Failure
 from millpond_platform.runs.event_log import read_events
 from millpond_platform.runs.folder import Cap, RunFolder
 from millpond_platform.runs.tensor_files import in_memory, streamed
-from millpond_train.worker import evaluation, loop, rollouts, rows, saver, stopping
+from millpond_train.worker import evaluation, finishing, loop, rollouts, rows, saver, stopping
 from millpond_train.worker import steps as stepping
 from millpond_train.worker.recorder import Recorder
 from support.rows import write_jsonl
@@ -128,9 +128,9 @@ def attempt(monkeypatch, clock):
         monkeypatch.setattr(loop, name, stand_in)
     monkeypatch.setattr(saver, "adapter_file", lambda *_: b"")
     record = SimpleNamespace(adapter_sha256="")
-    monkeypatch.setattr(loop.Publisher, "write_adapter", lambda *_: record)
+    monkeypatch.setattr(finishing.Publisher, "write_adapter", lambda *_: record)
     monkeypatch.setattr(
-        loop.Publisher, "write_model", lambda *_: clock.spend(clock.publishing) or record
+        finishing.Publisher, "write_model", lambda *_: clock.spend(clock.publishing) or record
     )
     monkeypatch.setattr(
         loop.HeldOutReplies,

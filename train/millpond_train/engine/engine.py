@@ -1,4 +1,4 @@
-"""The Engine on DeepSpeed ZeRO, with a state that any Execution can load."""
+"""The Engine on DeepSpeed ZeRO: it loads the model, and makes its passes on all workers."""
 
 import gc
 import os
@@ -14,44 +14,35 @@ import deepspeed
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from millpond_platform.methods.engine import WeighRow
 from millpond_platform.models import layout
 from millpond_platform.packing.fast_paths import FastPath
-from millpond_platform.packing.forest import Example, Floats, Indices, MicroBatch, idle_batch
+from millpond_platform.packing.forest import Example, Floats, Indices, MicroBatch
 from millpond_platform.packing.samples import Sample, SampleRequest
 from millpond_platform.packing.seeds import derived_seed
 from millpond_platform.planning.passes import pack_for, pack_rows_for
 from millpond_platform.planning.zero_memory import is_flat_under
-from millpond_platform.runs.adapter_files import only_lora, scaled, with_published_names
-from millpond_platform.runs.checkpoints import WEIGHT
-from millpond_platform.runs.tensor_files import Streamed, Weights, in_memory, streamed
+from millpond_platform.runs.tensor_files import Streamed, Weights
 from millpond_platform.spec.execution import STEP_VERSION, Execution
 from millpond_platform.spec.plan import Plan
 from millpond_platform.spec.schedule import AdamParams
-from millpond_platform.spec.targets import VALUE_HEAD
-from millpond_train.engine import deepspeed_internals, sharded_state, zero
+from millpond_train.engine import deepspeed_internals, zero
 from millpond_train.engine.faults import is_out_of_memory
 from millpond_train.engine.optimizer import Optimizer
 from millpond_train.engine.reference_weights import MovingAverage, ReferenceWeights
 from millpond_train.engine.row_groups import RowGroup
 from millpond_train.engine.sampling import IsOver, sample_on_all_workers
 from millpond_train.engine.teacher import LoadTeacher, Teacher
+from millpond_train.engine.trained_state import TrainedState
 from millpond_train.engine.trial_passes import try_passes
-from millpond_train.model.folding import weight_changes
 from millpond_train.model.kept_base import KeptBase
 from millpond_train.step.batch import Batch
 from millpond_train.step.divergence import Teaching
 from millpond_train.step.model import StepModel
-from millpond_train.step.passes import WeighPass, add_gradients, add_weighed_gradients, outputs_of
+from millpond_train.step.passes import WeighPass, add_weighed_gradients, outputs_of
 from millpond_train.step.probe import drop_wrong_paths
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-_PREFIXES: dict[str | None, str] = {None: WEIGHT, **{moment: f"{moment}/" for moment in _MOMENTS}}
-_AVERAGE = "teacher/"
-_PartOf = Callable[[nn.Parameter], sharded_state.Part]
-_NO_CHANGE = AdamParams(0.0, 0.9, 0.999, epsilon=1e-8, weight_decay=0.0, max_grad_norm=0.0)
 
 
 class DeepSpeedEngine:
@@ -76,18 +67,17 @@ class DeepSpeedEngine:
         zero.set_up_deepspeed()
         model = zero.load_model(folder, plan, execution, self.device, parent, kept)
         self.model = model.eval()
-        self._decoder = layout.name_in(model.base, model.base.get_decoder())
         probe = partial(drop_wrong_paths, device=self.device, agreed=_first_error_of_any_worker)
         if execution.zero < 3:
             # Before DeepSpeed, whose backward pass communicates: a kernel that fails to build on
             # one worker would leave the other waiting.
             whole = partial(probe, model.to(self.device), model)
             self.dropped_paths = kept.probe_once(plan, execution, whole) if kept else whole()
-        self._trained = model.trained_parameters()
+        trained = model.trained_parameters().values()
         # An adapter has its layer's precision, and a few models keep some layers in fp32.
-        is_alike = all(one.itemsize == execution.value_bytes for one in self._trained.values())
+        is_alike = all(one.itemsize == execution.value_bytes for one in trained)
         is_flat = is_flat_under(execution.zero, plan) and is_alike
-        self._optimizer = Optimizer(model, self._trained.values(), execution, flat=is_flat)
+        self._optimizer = Optimizer(model, trained, execution, flat=is_flat)
         if execution.zero == 3:  # only DeepSpeed can run a sharded model
             self.dropped_paths = probe(
                 model,
@@ -97,11 +87,12 @@ class DeepSpeedEngine:
             )
         found = {"step_version": STEP_VERSION, "environment": _environment(model, self.device)}
         self.execution = execution.without(self.dropped_paths).model_copy(update=found)
-        self._start_from(plan, with_published_names(parent, self._decoder))
+        self._state = TrainedState(model, self._optimizer, self.device)
+        self._state.start_from(plan, parent)
         if plan.method_options.kl:
             self._reference = ReferenceWeights(self._optimizer)
-        rate = plan.method_options.teacher_rate
-        self._average = MovingAverage(self._optimizer, rate) if rate else None
+        if rate := plan.method_options.teacher_rate:
+            self._state.average = MovingAverage(self._optimizer, rate)
         if load_teacher or plan.teaches_itself:
             self._teacher = self._teacher_for(plan, load_teacher)
             self._teacher.require_a_plain_head(self.execution)
@@ -110,21 +101,8 @@ class DeepSpeedEngine:
         if load:
             dtype, agreed = self.model.base.dtype, _first_error_of_any_worker
             return Teacher.of_its_own(load, plan, self.execution, dtype, self.device, agreed)
-        weights = self._average or ReferenceWeights(self._optimizer)
+        weights = self._state.average or ReferenceWeights(self._optimizer)
         return Teacher(plan, self.model, self._optimizer.forward, self.device, weights.swapped_in)
-
-    def _start_from(self, plan: Plan, parent: Weights) -> None:
-        """Puts into the trained weights what they take from the parent."""
-        start = {name: parent[name] for name in plan.heads if name in parent}
-        if VALUE_HEAD in parent:
-            start[VALUE_HEAD] = parent[VALUE_HEAD] / plan.value_gain
-        if plan.parent and plan.parent.mode == "shared":
-            start |= scaled(only_lora(parent), 1 / plan.scaling)
-        if folds := plan.is_full and parent:
-            for name, change in weight_changes(self.model.base, only_lora(parent)):
-                sharded_state.add(self._optimizer.own_part(self._trained[name]), change)
-        if start or folds or plan.samples:  # whose checkpoint may come before its first update
-            self.set_weights(start)
 
     def release(self) -> None:
         self._optimizer.release()
@@ -178,8 +156,8 @@ class DeepSpeedEngine:
 
     def optim_step(self, adam: AdamParams) -> float:
         norm = self._optimizer.step(adam)
-        if self._average:
-            self._average.follow()
+        if self._state.average:
+            self._state.average.follow()
         return norm
 
     def sample(
@@ -210,67 +188,16 @@ class DeepSpeedEngine:
             self._before_each_pass = before
 
     def weights(self) -> Weights:
-        """Returns the trained fp32 master weights, all at once. That suits only an adapter's."""
-        return in_memory(self._streamed(self._own_parts(None)))
+        return self._state.weights()
 
     def state(self) -> list[Streamed]:
-        """Returns what a checkpoint holds: those weights, Adam's moments, and any moving average.
-
-        Each piece is gathered as it is read, so every worker must read them all, in their order.
-        """
-        parts = {prefix: self._own_parts(moment) for moment, prefix in _PREFIXES.items()}
-        if self._average:
-            parts[_AVERAGE] = self._average.own_part
-        return [
-            one._replace(name=prefix + one.name)
-            for prefix, part_of in parts.items()
-            for one in self._streamed(part_of)
-        ]
+        return self._state.tensors()
 
     def set_weights(self, weights: Weights) -> None:
-        """Replaces these of the trained weights, and starts the optimizer anew."""
-        self._write(streamed(weights), self._own_parts(None))
-        self._step_in_place()
-        self._optimizer.start_anew()
+        self._state.set_weights(weights)
 
     def restore(self, tensors_under: Callable[[str], Iterable[Streamed]], updates: int) -> None:
-        """Loads a state that was saved after so many updates, under any Execution."""
-        parts = {prefix: self._own_parts(moment) for moment, prefix in _PREFIXES.items()}
-        if self._average:
-            parts[_AVERAGE] = self._average.held_part
-        for prefix, part_of in parts.items():
-            if missing := self._trained.keys() - self._write(tensors_under(prefix), part_of):
-                raise KeyError(prefix + min(missing))
-            if prefix == WEIGHT:
-                self._step_in_place()
-        self._optimizer.set_updates(updates)
-
-    def _own_parts(self, moment: str | None) -> _PartOf:
-        return partial(self._optimizer.own_part, moment=moment)
-
-    def _streamed(self, part_of: _PartOf) -> Iterator[Streamed]:
-        for name, parameter in self._trained.items():
-            shape = tuple(deepspeed_internals.whole_shape(parameter))
-            yield Streamed(name, shape, sharded_state.pieces(part_of(parameter), self.device))
-
-    def _write(self, tensors: Iterable[Streamed], part_of: _PartOf) -> set[str]:
-        """Takes this worker's part of each tensor that is trained, and returns their names."""
-        names = set()
-        for one in tensors:
-            [name] = with_published_names({one.name: one}, self._decoder)
-            if name in self._trained:
-                sharded_state.write(part_of(self._trained[name]), one.pieces)
-                names.add(name)
-        return names
-
-    def _step_in_place(self) -> None:
-        """Copies the master weights to the model's own, and gives Adam a state. Only a step can."""
-        optimizer = self._optimizer
-        if not optimizer.flat:  # DeepSpeed needs a backward pass first
-            idle = idle_batch(FastPath.FOREST in self.model.fast_paths)
-            self.model.train()
-            add_gradients(optimizer.forward, [idle], np.zeros(0), self.device, optimizer.backward)
-        optimizer.step(_NO_CHANGE)
+        self._state.restore(tensors_under, updates)
 
     @property
     def base_weight_bytes(self) -> int:

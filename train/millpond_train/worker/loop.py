@@ -1,11 +1,9 @@
 """One attempt at a run, on one worker: resume, step, validate, save and publish."""
 
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import torch
 from pydantic.alias_generators import to_snake
@@ -25,17 +23,16 @@ from millpond_platform.methods.engine import HasReference
 from millpond_platform.models.files import find_pinned
 from millpond_platform.planning.order import rows_of
 from millpond_platform.results import events
-from millpond_platform.runs.checkpoints import WEIGHT, Checkpoint, names_by_step
+from millpond_platform.runs.checkpoints import names_by_step
 from millpond_platform.runs.folder import RunFolder
 from millpond_platform.runs.teachers import TeacherFiles
-from millpond_platform.runs.tensor_files import Weights
 from millpond_train.engine import memory_trial
 from millpond_train.engine.engine import DeepSpeedEngine
 from millpond_train.model.kept_base import KeptBase
 from millpond_train.model.teacher import load_teacher
 from millpond_train.worker.evaluation import Evaluator
+from millpond_train.worker.finishing import Finisher
 from millpond_train.worker.grading import Grading, reward_model_builders
-from millpond_train.worker.publishing import Publisher
 from millpond_train.worker.recorder import Recorder, require_finite
 from millpond_train.worker.replies import HeldOutReplies
 from millpond_train.worker.rollouts import RolloutGrader
@@ -103,9 +100,21 @@ class Attempt:
         )
         self._stepper = Stepper(engine, self._method, plan, self._rows, policy, self._grader)
         self._row_scorer = RowScorer(engine, plan, self._tokenizer, replies, recorder)
-        self._scorer = None
+        scorer = None
         if asked := run.settings.scorer:
-            self._scorer = Scorer(folder, asked, engine, self._rows, self._tokenizer, recorder)
+            scorer = Scorer(folder, asked, engine, self._rows, self._tokenizer, recorder)
+        self._finisher = Finisher(
+            folder,
+            run,
+            engine,
+            self._evaluator,
+            self._saver,
+            recorder,
+            self._files,
+            self._tokenizer,
+            self._parent,
+            scorer,
+        )
         self._saved_step = 0
         self._has_skipped_a_validation = False
 
@@ -192,7 +201,9 @@ class Attempt:
             self._recorder.note(reason)
             last = step
         self._require_a_result(step, last, agreed)
-        self._finish(step, was_cut=step < last and agreed.stop_reason is StopReason.OUT_OF_TIME)
+        was_cut = step < last and agreed.stop_reason is StopReason.OUT_OF_TIME
+        self._finisher.finish(step, was_cut=was_cut)
+        self._report(self._metrics(step))
 
     def _resume(self) -> int:
         """Measures the base model, once for the whole run, and loads the last checkpoint if any."""
@@ -297,55 +308,6 @@ class Attempt:
         if is_untrained or not step:
             raise WallTimeError.of(limits.wall_time_ms)
 
-    def _finish(self, step: int, *, was_cut: bool) -> None:
-        """Makes the last measurements that there is time for, and publishes."""
-        evaluator = self._evaluator
-        was_evaluated = evaluator.evaluate(step, before_steps=False)
-        with_replies = self._plan.is_graded or not was_cut  # a held-out reward needs them anyway
-        if was_evaluated:
-            evaluator.catch_up_on_base(step, before_steps=False, with_replies=with_replies)
-        if not (was_evaluated and evaluator.is_base_measured(with_replies=False)):
-            what = "of the base model" if was_evaluated else f"at step {step:,}"
-            measure = "reward" if self._plan.is_graded else "loss"
-            self._recorder.note(f"There was no time to measure the held-out {measure} {what}.")
-        better = self._better_than(step)
-        if was_evaluated and with_replies:
-            evaluator.sample(better.manifest.step if better else step, better, before_steps=False)
-        with self._recorder.timing("publication"):
-            self._publish(step, better, out_of_time=was_cut or not was_evaluated)
-        self._report(self._metrics(step))
-
-    def _publish(self, last: int, better: Checkpoint | None, *, out_of_time: bool) -> None:
-        plan, step = self._plan, better.manifest.step if better else last
-        adapter = {} if plan.is_full else better.weights() if better else self._engine.weights()
-        if self._engine.rank != 0:
-            self._publish_scorer(adapter, step)
-            return
-        findings = self._history.findings(step)
-        with tempfile.TemporaryDirectory() as staging:
-            publisher = Publisher(self._run, self._engine, self._files, self._tokenizer, findings)
-            if plan.is_full:
-                tensors = (better or self._saver.saved(step)).tensors(WEIGHT)
-                record = publisher.write_model(Path(staging), tensors, self._recorder.heartbeat)
-            else:
-                record = publisher.write_adapter(Path(staging), adapter, self._parent)
-            self._saver.require_current()
-            self._folder.publish(plan, Path(staging), self._recorder.heartbeat)
-        self._publish_scorer(adapter, step)
-        self._recorder.emit(
-            events.Published(
-                step=last,
-                weights_step=findings.published_step,
-                adapter_sha256=record.adapter_sha256,
-                loss=findings.final_loss,
-                out_of_time=out_of_time,
-            )
-        )
-
-    def _publish_scorer(self, adapter: Weights, step: int) -> None:
-        if self._scorer:
-            self._scorer.publish(adapter, step, partial(self._saver.saved, step))
-
     def _needs_a_memory_trial(self) -> bool:
         execution, before = self._engine.execution, self._history.execution
         # An Execution that has already made steps is kept, so that the result stays bit-exact.
@@ -375,14 +337,3 @@ class Attempt:
     def _best_step(self) -> int | None:
         best = self._history.best(self._evaluator.validation_steps)
         return best.step if best else None
-
-    def _better_than(self, last: int) -> Checkpoint | None:
-        """Returns an earlier checkpoint, if that is the one to publish."""
-        best = self._history.best({*self._evaluator.validation_steps, last})
-        if self._run.settings.step_to_publish != "best" or not best or best.step == last:
-            return None
-        if not (checkpoint := self._checkpoints.of_step(best.step)):
-            self._recorder.note(
-                f"The best checkpoint, of step {best.step:,}, is lost, so the last one is used."
-            )
-        return checkpoint
