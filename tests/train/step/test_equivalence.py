@@ -275,6 +275,12 @@ def test_the_probe_catches_a_wrong_gradient_under_a_right_loss(kind, device, mon
     assert "lora_A" in drop_wrong_paths(model, model, device)[FastPath.FUSED_LORA]
 
 
+@pytest.mark.parametrize("magnifier", [{"value_gain": 1000}, {"temperature": 0.05}], ids=str)
+def test_the_probe_is_not_misled_by_magnified_rounding(magnifier, device):
+    model = StepModel(new_adapter("llama", device, torch.bfloat16), LLAMA_PATHS, **magnifier)
+    assert drop_wrong_paths(model, model, device) == {}
+
+
 def test_the_probe_is_not_misled_by_a_large_parent_and_leaves_it_as_it_was(device):
     adapted = new_adapter("llama", device, torch.bfloat16)
     targets = ["q_proj", "k_proj", "down_proj"]

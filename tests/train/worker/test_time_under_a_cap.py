@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from millpond_platform.common.errors import GraderError, WallTimeError
+from millpond_platform.common.errors import GraderError, RunInterruptedError, WallTimeError
 from millpond_platform.grading.grades import Grade
 from millpond_platform.packing.samples import Sample
 from millpond_platform.pricing.forecast import Forecast
@@ -337,6 +337,21 @@ def test_the_replies_that_are_shown_are_those_that_were_scored(
     assert end.published.out_of_time == (publish == "last")
     assert end.findings(end.published.weights_step).held_out_reward
     assert len(made) == len(set(made))
+
+
+def test_an_interrupt_ends_the_replies_of_a_held_out_divergence(
+    attempt, folders, tiny_model, clock, monkeypatch
+):
+    def sample(engine, _):
+        monkeypatch.setattr(
+            stopping.StopPolicy, "_request", lambda _: stopping.StopReason.INTERRUPTED
+        )
+        clock.spend(SAMPLING, engine.check_time)
+
+    monkeypatch.setattr(Engine, "sample", sample)
+    with pytest.raises(RunInterruptedError):
+        attempt(next(folders(method="opd", teacher=str(tiny_model), max_new_tokens=4)), 10_000)
+    assert clock.now < SAMPLING
 
 
 def test_a_resume_keeps_the_cache_that_had_room(graded):

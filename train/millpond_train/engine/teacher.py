@@ -23,7 +23,7 @@ from millpond_train.step.divergence import Teaching
 from millpond_train.step.loss import ChunkedHead
 from millpond_train.step.model import StepModel
 from millpond_train.step.passes import outputs_of
-from millpond_train.step.probe import LOSS_TOLERANCE, drop_wrong_paths
+from millpond_train.step.probe import drop_wrong_paths, loss_tolerance
 
 # Gives a teacher's model, with any adapter under the name that a trained one has.
 LoadTeacher = Callable[[torch.device, torch.dtype], Any]
@@ -87,12 +87,13 @@ class Teacher:
         """Refuses a model whose logits cannot be made from its last hidden states."""
         tokens = np.arange(_CHECKED_TOKENS, dtype=np.int32)
         examples = [Example(tokens, tokens > 0)]
-        with self.swapped_in(), self.model.using(()):
-            expected = self._outputs(examples, execution, lambda: None, wants_states=False)
-        taught = self.teaching(examples, execution, lambda: None)
+        with self.model.using(()):  # for both, or the fast paths' rounding would count as a fault
+            taught = self.teaching(examples, execution, lambda: None)
+            with self.swapped_in():
+                expected = self._outputs(examples, execution, lambda: None, wants_states=False)
         found = taught.rule.of_logits(taught.logits(taught.states).float()).log_softmax(1)
         gap = (found.diagonal(1) - expected).abs().mean()
-        if not gap <= LOSS_TOLERANCE[self.model.base.dtype]:
+        if not gap <= loss_tolerance(self.model):
             raise ModelError(
                 "The teacher's architecture makes its logits in a way that Millpond cannot repeat "
                 "from its hidden states. Use a model of another family."

@@ -38,6 +38,8 @@ from millpond_train.step.token_rows import OWN_ROWS
 class RewardHead(nn.Linear):
     """A head that starts at zero, and scores in fp32: in bf16, close scores would tie."""
 
+    gain = 1.0
+
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
 
@@ -47,8 +49,6 @@ class RewardHead(nn.Linear):
 
 class ValueHead(RewardHead):
     """PPO's head. Its weight counts `gain` times, so Adam moves it as at a rate of its own."""
-
-    gain = 1.0
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight.float()
@@ -74,7 +74,7 @@ class StepModel(nn.Module):
         self.adapted, self._head_names = adapted, heads
         self._plain_attention = self.base.config.get_text_config()._attn_implementation
         self.logit_rule = LogitRule.of(self.base.config, temperature)
-        self._temperature = temperature
+        self.temperature = temperature
         self._is_gelu = uses_gelu(self.base.config.get_text_config())
         head = self.base.get_output_embeddings()
         if type(head) is nn.Linear:
@@ -191,11 +191,11 @@ class StepModel(nn.Module):
             logits = self.base(**inputs).logits
         if teaching:
             rule, teachers = (
-                LogitRule(1 / self._temperature, None),
+                LogitRule(1 / self.temperature, None),
                 teaching.logits(teaching.states),
             )
             return teaching.between(logits.flatten(0, 1)[places], rule, teachers)
-        log_probs = plain_log_probs(logits, targets, self._temperature)
+        log_probs = plain_log_probs(logits, targets, self.temperature)
         values = [head(read[0].flatten(0, 1)[places]) for head in self.heads]
         return torch.column_stack([log_probs, *values]) if values else log_probs
 

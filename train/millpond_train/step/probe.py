@@ -89,7 +89,7 @@ def drop_wrong_paths(
         except Exception as error:  # a compiler that is missing or fails raises many kinds
             first_line = str(error).strip().partition("\n")[0][:300]
             return f"it cannot run here ({type(error).__name__}: {first_line})"
-        return next(filter(None, map(partial(_difference, model.base.dtype), found, plain)), None)
+        return next(filter(None, map(partial(_difference, model), found, plain)), None)
 
     dropped: dict[FastPath, str] = {}
     with _random_adapter(model, gathered):
@@ -107,15 +107,20 @@ def drop_wrong_paths(
     return dropped
 
 
-def _difference(dtype: torch.dtype, found: _Outcome, plain: _Outcome) -> str | None:
+def loss_tolerance(model: StepModel) -> float:
+    """A temperature below 1 magnifies the logits' rounding with the logits."""
+    return LOSS_TOLERANCE[model.base.dtype] / min(model.temperature, 1)
+
+
+def _difference(model: StepModel, found: _Outcome, plain: _Outcome) -> str | None:
     gap = (found.outputs - plain.outputs).abs().mean().item()
-    if not gap <= LOSS_TOLERANCE[dtype]:
+    if not gap <= loss_tolerance(model):
         return f"its losses differ from the plain model's by {gap:.2g} a token"
     for kind, expected in plain.gradients.items():
         if kind not in found.gradients or found.gradients[kind].shape != expected.shape:
             return f"it leaves some of {kind} without a gradient"
         gap, size = float((found.gradients[kind] - expected).norm()), float(expected.norm())
-        if not gap <= _GRADIENT_TOLERANCE[dtype] * size:
+        if not gap <= _GRADIENT_TOLERANCE[model.base.dtype] * size:
             return f"its gradients of {kind}, which should have size {size:.2g}, are {gap:.2g} off"
     return None
 
@@ -132,7 +137,8 @@ def _random_adapter(model: StepModel, gathered: Gathered) -> Iterator[None]:
     weights = [layer.lora_B[name].weight for layer, name in adapters]
     gains = [layer.scaling[name] * math.sqrt(layer.r[name]) for layer, name in adapters]
     weights += model.heads.parameters()
-    gains += [math.sqrt(model.base.get_output_embeddings().in_features) for _ in model.heads]
+    heads: list[Any] = [*model.heads]
+    gains += [head.gain * math.sqrt(head.in_features) for head in heads]
     generator = torch.Generator().manual_seed(0)
     with gathered(weights):
         before = [weight.detach().clone() for weight in weights]

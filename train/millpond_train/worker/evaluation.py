@@ -130,12 +130,8 @@ class Evaluator:
 
     def _generated(self, step: int, check: Callable[[], None]) -> tuple[Reply, ...]:
         """Returns a step's replies, which for a graded method its validation has made."""
-
-        def check_all() -> None:
-            self._stop_policy.require_uninterrupted()  # replies may take many minutes
-            check()
-
         if step not in (kept := self._kept_replies):
+            check_all = partial(self._between_tokens, check)
             replies = self._replies.generate(check_all, self._recorder.note, step)
             best = self._history.best(self.validation_steps)
             # Only the latest step or the best can be published.
@@ -143,12 +139,17 @@ class Evaluator:
             self._kept_replies = {at: kept[at] for at in kept if at in wanted} | {step: replies}
         return self._kept_replies[step]
 
+    def _between_tokens(self, check: Callable[[], None]) -> None:
+        self._stop_policy.require_uninterrupted()  # replies may take many minutes
+        check()
+
     def _scores(self, step: int, check: Callable[[], None]) -> list[RowScore]:
         if self._run.plan.is_graded:
             rewards = (reply.reward for reply in self._generated(step, check))
             return [RowScore(-reward, 1) for reward in rewards if reward is not None]
         scored = evaluation.rows_scored(self._run.plan, self._run.settings)
-        with self._engine.checking(check), self._engine.checking_tokens(check):
+        check_all = partial(self._between_tokens, check)
+        with self._engine.checking(check), self._engine.checking_tokens(check_all):
             groups = map(self._rows.validation, evaluation.row_groups(self._held_out, scored))
             return [one for rows in groups for one in self._method.evaluate(self._engine, rows)]
 
