@@ -1,6 +1,7 @@
 """Chooses and words what only SDPO's teacher reads: a reply that succeeded, or feedback."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,12 @@ def with_context(grade: Grade, task: Task) -> Grade:
 class Adviser:
     def __init__(self, tokenizer: Any, template: str, reply_room: int) -> None:
         self._tokenizer, self._limit = tokenizer, wording.advice_limit(reply_room)
-        self._control_tokens = ControlTokens(tokenizer, template, "")
+        self._template = template
+
+    @cached_property
+    def _control_tokens(self) -> ControlTokens:
+        """Is made at first use, since every run has an adviser and only SDPO asks it."""
+        return ControlTokens(self._tokenizer, self._template, "")
 
     def __call__(self, advice: Sample | str) -> NDArray[np.int32]:
         """Returns the tokens to add to the user's turn."""
