@@ -11,3 +11,4 @@ class Divergence(NamedTuple):
     top_k: int = 0  # if set, all other tokens count as one
     is_students_top: bool = False  # or else the teacher's
     cap: float = 0  # if set, the most that one token of the vocabulary adds
+    temperature: float = 1  # of both distributions

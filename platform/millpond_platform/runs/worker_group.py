@@ -37,7 +37,7 @@ def group_kind(run: Run) -> str | None:
             "isDeterministic": run.settings.deterministic,
             "isJudged": is_judged(run),
             # Each has a build of the loss, and a process may make only so many.
-            "temperature": plan.method_options.temperature,
+            "temperature": plan.loss_temperature,
         }
     )
 

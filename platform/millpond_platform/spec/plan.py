@@ -123,7 +123,13 @@ class Plan(Document):
     @property
     def divergence(self) -> Divergence:
         options, is_sdpo = self.method_options, self.method == "sdpo"
-        return Divergence(options.divergence, options.top_k, is_sdpo, options.divergence_cap)
+        cap, temperature = options.divergence_cap, options.temperature
+        return Divergence(options.divergence, options.top_k, is_sdpo, cap, temperature)
+
+    @property
+    def loss_temperature(self) -> float:
+        """Returns that of the log-probabilities. A distillation uses them only to measure."""
+        return 1.0 if self.distills else self.method_options.temperature
 
     @property
     def value_gain(self) -> float:

@@ -8,11 +8,15 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, get_peft_model_state_dict
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from millpond_platform.data.tokens import token_counts
+from millpond_platform.methods.engine import Row
+from millpond_platform.packing.forest import Example
 from millpond_platform.packing.lessons import Lesson
 from millpond_platform.runs.folder import RunFolder
 from support.models import save_model
+from support.oracle import mean_loss
 from support.rows import assistant, read_jsonl, system, user, write_jsonl
 from support.runs import create_run, make_run, prepare, train_all
 from support.sampling_oracles import distill_plainly, ppo_plainly
@@ -145,6 +149,19 @@ def test_ppo_is_stopped_if_every_reward_is_the_same(runs):
 def test_feedback_is_stored_with_its_reply(runs):
     steps = map(runs["sdpo, adapted head"].rollouts().of_step, (1, 2))
     assert {one.feedback for step in steps for one in step.replies} == {None, "Too long."}
+
+
+@torch.no_grad()
+def test_the_held_out_loss_of_an_expected_reply_is_not_at_the_sampling_temperature(
+    runs, tiny_model
+):
+    folder = runs["opsd, full"]
+    plan = folder.run().plan
+    assert plan.method_options.temperature != 1
+    rows = [Row.of(plan, folder.held_out_tokens(plan), row) for row in range(plan.held_out.rows)]
+    examples = [Example.of_reply(row.examples[0].tokens, row.lesson.answer) for row in rows]
+    expected = mean_loss(AutoModelForCausalLM.from_pretrained(tiny_model), examples).item()
+    assert folder.result().baseline_loss == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_reply_with_no_help_gets_no_loss(runs):

@@ -143,7 +143,7 @@ def shortened_model(rehearsal: Rehearsal) -> tuple[StepModel, dict[nn.Module, fl
         )
         if plan.vocabulary and plan.vocabulary.trains_whole_head:
             adapted.get_output_embeddings().requires_grad_(True)
-    model = StepModel(adapted, execution.fast_paths, plan.heads, plan.method_options.temperature)
+    model = StepModel(adapted, execution.fast_paths, plan.heads, plan.loss_temperature)
     if execution.activation_checkpointing:
         model.checkpoint_activations()
     wanted, present = Counter(inner), Counter(kinds[1 : kept - 1])

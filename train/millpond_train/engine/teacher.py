@@ -23,7 +23,7 @@ from millpond_train.step.divergence import Teaching
 from millpond_train.step.loss import ChunkedHead
 from millpond_train.step.model import StepModel
 from millpond_train.step.passes import outputs_of
-from millpond_train.step.probe import drop_wrong_paths, loss_tolerance
+from millpond_train.step.probe import LOSS_TOLERANCE, drop_wrong_paths
 
 # Gives a teacher's model, with any adapter under the name that a trained one has.
 LoadTeacher = Callable[[torch.device, torch.dtype], Any]
@@ -52,9 +52,8 @@ class Teacher:
         agreed: Callable[[str | None], str | None],
     ) -> "Teacher":
         """Loads another model, of which each worker holds the whole."""
-        paths, temperature = teachers_execution(plan, execution), plan.method_options.temperature
         loaded = load(device, dtype).requires_grad_(False)
-        model = StepModel(loaded, paths.fast_paths, temperature=temperature).eval()
+        model = StepModel(loaded, teachers_execution(plan, execution).fast_paths).eval()
         model.base.enable_input_require_grads()  # for the probe, which also goes backward
         drop_wrong_paths(model, model, device, agreed)
         model.base.disable_input_require_grads()
@@ -93,7 +92,7 @@ class Teacher:
                 expected = self._outputs(examples, execution, lambda: None, wants_states=False)
         found = taught.rule.of_logits(taught.logits(taught.states).float()).log_softmax(1)
         gap = (found.diagonal(1) - expected).abs().mean()
-        if not gap <= loss_tolerance(self.model):
+        if not gap <= LOSS_TOLERANCE[self.model.base.dtype]:
             raise ModelError(
                 "The teacher's architecture makes its logits in a way that Millpond cannot repeat "
                 "from its hidden states. Use a model of another family."

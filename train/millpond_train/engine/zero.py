@@ -81,7 +81,7 @@ def load_model(
         adapted = loaded.add_trainable_adapter(parent if plan.frozen_ranks.linear else None)
         if vocabulary:
             make_trainable(loaded.base, vocabulary, rows)
-    temperature = plan.method_options.temperature
+    temperature = plan.loss_temperature
     model = StepModel(adapted, execution.fast_paths, plan.heads, temperature, plan.value_gain)
     if execution.activation_checkpointing:
         model.checkpoint_activations()

@@ -32,9 +32,9 @@ class Teaching:
 
     def between(self, logits: Tensor, rule: LogitRule, teachers: Tensor) -> Tensor:
         """Returns a divergence for each row. Only tokens that both heads have are compared."""
-        size = min(logits.shape[1], teachers.shape[1])
-        student = rule.of_logits(logits[:, :size].float()).log_softmax(1)
-        teacher = self.rule.of_logits(teachers[:, :size].float()).log_softmax(1)
+        size, temperature = min(logits.shape[1], teachers.shape[1]), self.divergence.temperature
+        student = rule.at(temperature).of_logits(logits[:, :size].float()).log_softmax(1)
+        teacher = self.rule.at(temperature).of_logits(teachers[:, :size].float()).log_softmax(1)
         return _divergence(student, teacher, self.divergence)
 
 

@@ -190,11 +190,8 @@ class StepModel(nn.Module):
         with head.register_forward_pre_hook(lambda _, given: read.append(given[0])):
             logits = self.base(**inputs).logits
         if teaching:
-            rule, teachers = (
-                LogitRule(1 / self.temperature, None),
-                teaching.logits(teaching.states),
-            )
-            return teaching.between(logits.flatten(0, 1)[places], rule, teachers)
+            teachers = teaching.logits(teaching.states)
+            return teaching.between(logits.flatten(0, 1)[places], LogitRule(1, None), teachers)
         log_probs = plain_log_probs(logits, targets, self.temperature)
         values = [head(read[0].flatten(0, 1)[places]) for head in self.heads]
         return torch.column_stack([log_probs, *values]) if values else log_probs

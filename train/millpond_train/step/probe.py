@@ -107,14 +107,10 @@ def drop_wrong_paths(
     return dropped
 
 
-def loss_tolerance(model: StepModel) -> float:
-    """A temperature below 1 magnifies the logits' rounding with the logits."""
-    return LOSS_TOLERANCE[model.base.dtype] / min(model.temperature, 1)
-
-
 def _difference(model: StepModel, found: _Outcome, plain: _Outcome) -> str | None:
     gap = (found.outputs - plain.outputs).abs().mean().item()
-    if not gap <= loss_tolerance(model):
+    # A temperature below 1 magnifies the logits' rounding with the logits.
+    if not gap <= LOSS_TOLERANCE[model.base.dtype] / min(model.temperature, 1):
         return f"its losses differ from the plain model's by {gap:.2g} a token"
     for kind, expected in plain.gradients.items():
         if kind not in found.gradients or found.gradients[kind].shape != expected.shape:

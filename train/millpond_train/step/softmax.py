@@ -38,8 +38,11 @@ class LogitRule:
         multiplier = getattr(text, "logit_scale", None) or 1.0
         divisor = getattr(text, "logits_scaling", None) or 1.0
         softcap = getattr(text, "final_logit_softcapping", None)
+        return cls(multiplier / divisor, softcap).at(temperature)
+
+    def at(self, temperature: float) -> "LogitRule":
         # Dividing a capped logit is the same as dividing both the logit and the cap.
-        return cls(multiplier / divisor / temperature, softcap and softcap / temperature)
+        return LogitRule(self.scale / temperature, self.softcap and self.softcap / temperature)
 
     def of_logits(self, logits: Tensor) -> Tensor:
         """Does as `apply`, in a way that autograd can follow."""

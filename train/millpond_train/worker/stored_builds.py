@@ -39,7 +39,7 @@ class StoredBuilds:
             "versions": [platform.python_version(), torch.__version__, version("transformers")],
             "shapes": sha256((model_folder / "config.json").read_bytes()),
             "fastPaths": sorted(run.execution.fast_paths),
-            "temperature": run.plan.method_options.temperature,
+            "temperature": run.plan.loss_temperature,
             "isDeterministic": run.settings.deterministic,
             "isFull": run.plan.is_full,
             "hasLogits": not run.plan.heads,
