@@ -103,6 +103,10 @@ def sources(given):
             {"replies_only": False, "target_modules": ["q_proj", "o_proj"], "early_stopping": 2},
         ),
         (AXOLOTL + "rl: ipo\nrl_beta: 0.3", {"method": "dpo", "dpo_loss": "ipo", "beta": 0.3}),
+        (
+            TRL + "early_stopping_patience: 2\nload_best_model_at_end: false",
+            {"early_stopping": 2, "publish": "last"},
+        ),
         (AXOLOTL + "reward_model: true", {"method": "reward_model"}),
         (AXOLOTL + "micro_batch_size: 2\nbatch_size: 8", {"batch_size": 2, "grad_accum": 4}),
         (
@@ -208,6 +212,39 @@ def test_llama_factorys_datasets_are_looked_up_and_can_be_read(imported, check):
     assert found.status["dataset_info.json: far.columns.images"] == "no_equivalent"
     checked = check(near)
     assert (checked["exit"], [one["rows"] for one in checked["sources"]]) == (0, [4])
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [
+        ("{field_output: answer}", "#prompt=instruction,completion=answer"),
+        ("{field_instruction: ask}", "#prompt=ask,completion=output"),
+        ("completion", "#completion=text"),
+        ("completion, field: body", "#completion=body"),
+    ],
+)
+def test_a_type_names_both_columns_or_else_plain_text(imported, kind, shape):
+    found = imported(f"base_model: acme/m\ndatasets: [{{path: acme/rows, type: {kind}}}]")
+    assert sources(found.given["data"]) == [f"hf://datasets/acme/rows{shape}"]
+
+
+def test_a_slice_of_the_training_data_is_not_held_out_whole(imported):
+    found = imported(
+        AXOLOTL + "test_datasets: [{path: acme/chats, split: 'train[90%:]'}, "
+        "{path: acme/chats, split: 'test[:9]'}]"
+    )
+    assert sources(found.given["held_out"]) == ["hf://datasets/acme/chats#split=test,rows=9"]
+    assert found.status["test_datasets[0].split"] == "approximated"
+    found = imported(TRL + "eval_strategy: epoch\ndataset_test_split: 'train[-5%:]'")
+    assert not found.given["held_out"]
+
+
+@pytest.mark.parametrize(
+    ("pace", "status"), [("eval_steps: 9", "translated"), ("evals_per_epoch: 1", "approximated")]
+)
+def test_a_patience_means_the_same_only_at_the_same_pace(imported, pace, status):
+    found = imported(AXOLOTL + f"early_stopping_patience: 2\n{pace}")
+    assert found.status["early_stopping_patience"] == status
 
 
 def test_rewards_and_a_parent_go_in_the_command(imported):

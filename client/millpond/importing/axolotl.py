@@ -42,6 +42,7 @@ _DETECTED: dict[str, tuple[object, ...]] = {
     "train_on_eot": ("turn",),
     "ds_type": ("json", "csv", "parquet"),
 }
+_USUAL_COLUMNS = {"instruction": "instruction", "output": "output"}  # of a `type` with fields
 _IN_THE_TEMPLATE = (
     "The row becomes a chat in the model's template, without Axolotl's wording around it. For a "
     "model with no template, give --chat-template."
@@ -142,14 +143,14 @@ def _tokens(t: Translation) -> None:
 
 def _dataset(t: Translation, entry: str, *, is_held_out: bool) -> None:
     t.open(entry)
-    dataset = Dataset(t, is_held_out)
+    dataset, is_sft = Dataset(t, is_held_out), t.value("method") == "sft"
     dataset.locate(f"{entry}.path", files=f"{entry}.data_files", revision=f"{entry}.revision")
     dataset.choose(config=f"{entry}.name", split=f"{entry}.split")
     dataset.weigh(f"{entry}.weight")
     for name, values in _DETECTED.items():
         if (value := t.config.get(key := f"{entry}.{name}")) in values:
             t.mark(key, "not_needed", "Millpond reads that by itself.")
-        elif value and name in ("field", "field_messages") and t.value("method") == "sft":
+        elif value and name in ("field", "field_messages") and is_sft:
             dataset.add("completion", value, key)
     if (column := t.get(f"{entry}.text_column", str)) is not None:
         dataset.add("completion", column, f"{entry}.text_column")
@@ -157,11 +158,19 @@ def _dataset(t: Translation, entry: str, *, is_held_out: bool) -> None:
     key = f"{entry}.type"
     if isinstance(t.config.get(key), dict):
         t.open(key)
+        # Under SFT a reply's column alone would be read as plain text, with no prompt.
+        is_named = any(t.get(f"{key}.field_{name}", str) for name in (*_USUAL_COLUMNS, "input"))
+        usual = _USUAL_COLUMNS if is_sft and is_named else {}
         for name in ("instruction", "input", "prompt", "output", "completion", "chosen"):
-            if column := t.get(field := f"{key}.field_{name}", str):
+            if column := t.get(field := f"{key}.field_{name}", str) or usual.get(name):
                 is_reply = name in ("output", "completion", "chosen")
                 dataset.add("completion" if is_reply else "prompt", column, field)
-    elif "chat_template" in (kind := t.get(key, str) or "") or kind in ("completion", "pretrain"):
+    elif (kind := t.get(key, str) or "") in ("completion", "pretrain") and is_sft:
+        # It is named, since the rows may also have the columns of a chat.
+        if "completion" not in dict(dataset.options):
+            dataset.add("completion", "text", key)
+        t.mark(key, "translated", "completion= in the source, for plain text")
+    elif "chat_template" in kind:
         t.mark(key, "not_needed", "Millpond finds a row's format from its columns.")
     elif kind.startswith(("alpaca", "chatml.", "llama3.")):
         t.mark(key, "approximated", _IN_THE_TEMPLATE)

@@ -12,6 +12,8 @@ from millpond_platform.common.data_files import is_data_file
 _LOADERS = ("json", "csv", "parquet")  # names for `datasets` to read its data_files by
 _SPLIT = re.compile(r"(?P<name>[\w.-]+)(\[0?%?:(?P<first>[1-9]\d*)(?P<percent>%?)\])?")
 _BY_HASH = "The rows are chosen by their hash, and are not the first ones."
+# No row of --eval is trained, so all of the split there would leave nothing to train on.
+_OF_THE_TRAINED = "It is a part of the training data, so it is left out of --eval."
 
 
 @dataclass
@@ -22,6 +24,7 @@ class Dataset:
     is_held_out: bool
     places: list[str] = field(default_factory=list)
     options: list[tuple[str, object]] = field(default_factory=list)
+    split_key: str = ""
 
     def locate(self, key: str, *, files: str = "", folder: str = "", revision: str = "") -> None:
         """Reads the arguments of `load_dataset`, given their keys."""
@@ -50,7 +53,7 @@ class Dataset:
         return all(one.startswith("hf://") and not is_data_file(Path(one)) for one in self.places)
 
     def choose(self, *, config: str = "", split: str = "", default_split: str = "") -> None:
-        t = self.t
+        t, self.split_key = self.t, split
         if self.has_splits and (name := t.get(config, str)) not in (None, "default"):
             self.add("config", name, config)
         else:
@@ -73,7 +76,8 @@ class Dataset:
 
     def limit(self, rows: int | None, key: str) -> None:
         if rows:
-            self.add("rows", rows, key, _BY_HASH)
+            each = " Each of its files gets that limit." * (len(self.places) > 1)
+            self.add("rows", rows, key, _BY_HASH + each)
 
     def weigh(self, key: str) -> None:
         if (weight := self.t.get(key, float)) in (None, 1):
@@ -88,12 +92,23 @@ class Dataset:
 
     def finish(self) -> None:
         options = ",".join(f"{name}={quote(str(value))}" for name, value in self.options)
+        own = dict(self.options)
+        chosen = own.get("config"), own.get("split", "train")
         for place in self.places:
+            if not self.is_held_out:
+                self.t.trained.add((place, chosen))
+            elif (place, chosen) in self.t.trained and self._is_a_slice:
+                self.t.mark(self.split_key, "approximated", _OF_THE_TRAINED)
+                continue
             place = f"./{place}" if place.startswith("-") else place
             side = self.t.held_out if self.is_held_out else self.t.data
             side.append(place + f"#{options}" * bool(options))
             if "://" not in place and not _exists(place):
                 self.t.notes.append(f"{place} is not here. Correct it in the command.")
+
+    @property
+    def _is_a_slice(self) -> bool:
+        return "[" in (self.t.get(self.split_key, str) or "")
 
 
 def _is_local(path: str) -> bool:

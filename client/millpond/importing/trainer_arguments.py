@@ -169,22 +169,36 @@ def _precision(t: Translation) -> None:
 
 def _evaluation(t: Translation, defaults: Defaults) -> None:
     strategy = t.config.get(t.key(_EVAL_STRATEGY)) or defaults.eval_strategy
-    t.mark(_EVAL_STRATEGY, "not_needed", "Millpond validates every epoch, or by eval_steps.")
+    t.mark(_EVAL_STRATEGY, "not_needed", "Millpond always validates, by eval_steps if it can.")
     if strategy == "steps":
         _every(t, "eval_every", "eval_steps")
     else:
         t.mark("eval_steps", "not_needed", "It applies only with `eval_strategy: steps`.")
     if t.get("evals_per_epoch", int) == 1:
-        t.mark("evals_per_epoch", "not_needed", "Millpond validates every epoch.")
+        t.mark("evals_per_epoch", "not_needed", "Millpond validates about that often.")
     else:
-        detail = "Millpond validates once in an epoch. For more, set millpond.evalEvery in steps."
+        detail = "Millpond chooses when to validate, unless you set millpond.evalEvery in steps."
         t.mark("evals_per_epoch", "approximated", detail)
     if t.config.get("save_strategy") in (None, "steps"):
         _every(t, "checkpoint_every", "save_steps")
 
-    if t.get("load_best_model_at_end", bool):
-        t.put("publish", "best", "load_best_model_at_end")
-    t.copy("early_stopping", "early_stopping_patience | early_stopping_steps")
+    _best_checkpoint(t)
+
+
+def _best_checkpoint(t: Translation) -> None:
+    names = "early_stopping_patience | early_stopping_steps"
+    if patience := t.get(names, int):
+        caveat = (
+            "It counts validations, and Millpond may validate more often than the config did, and "
+            "so stop sooner. Set millpond.evalEvery to the steps between two."
+        )
+        t.put("early_stopping", patience, names, caveat * (not t.value("eval_every")))
+    else:
+        t.mark(names, "not_needed", "It is off.")
+    if wants_best := t.get(key := "load_best_model_at_end", bool):
+        t.put("publish", "best", key)
+    elif patience and wants_best is False:  # since early stopping would publish the best
+        t.put("publish", "last", key)
     if t.get("metric_for_best_model", str) in (None, "loss", "eval_loss"):
         for key in ("metric_for_best_model", "greater_is_better"):
             t.mark(key, "not_needed", "The best checkpoint has the lowest validation loss.")

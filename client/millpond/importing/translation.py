@@ -33,6 +33,7 @@ class Translation:
     settings: dict[str, tuple[Any, str | None]] = field(default_factory=dict)
     data: list[str] = field(default_factory=list)
     held_out: list[str] = field(default_factory=list)
+    trained: set[tuple[object, ...]] = field(default_factory=set)  # each place, and its split
     flags: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
