@@ -2,6 +2,7 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -168,6 +169,19 @@ def test_a_resumed_local_run_is_the_same_run(pond, sums, mlflow):
     assert [run.info.status for run in mlflow.runs()] == ["RUNNING"]
     send(feed, is_last=True)  # with no result, as when its storage has failed
     assert [run.info.status for run in mlflow.runs()] == ["FAILED"]
+
+
+def test_a_local_run_is_sent_with_its_settings_and_no_buckets_key(pond, sums, monkeypatch):
+    asked = {"max_steps": 4, "batch_size": 1, "eval_every": 1, "early_stopping": 2}
+    job = pond.ann.client.submit(sums, model="tiny", max_usd=1, **asked)
+    pond.tick()
+    run = next(FolderFeed(folder := pond.attempt(job).folder).updates(is_last=False)).run
+    assert (run.name, run.settings["earlyStopping"]) == (str(folder), 2)
+
+    url = "s3://id:hunter2@runs/first?endpoint_override=127.0.0.1:1&region=us-east-1"
+    folder.storage = replace(folder.storage, location=url)
+    monkeypatch.setattr("millpond.cli.local.folders.RunFolder", lambda _: folder)  # no connection
+    assert next(FolderFeed(folder).updates(is_last=False)).run.name == "s3://runs/first"
 
 
 def test_a_local_run_waits_for_no_tracker_past_its_cap(pond, sums, monkeypatch):

@@ -10,6 +10,7 @@ from typing import Literal, Self
 from pydantic import Field, ValidationError
 
 from millpond.cli.local.folders import compared_folder
+from millpond.sources.arguments import shown
 from millpond.tracking.updates import TrackedRun, Update, ending_of, facts_of
 from millpond_platform.common.documents import Document
 from millpond_platform.common.errors import FolderError
@@ -49,7 +50,8 @@ class FolderFeed:
             history = folder.history()
             earlier = _points_in(history.until(max(history.steps, default=0)))
             settings = compared_folder(str(folder)).settings
-            self._run = TrackedRun(self._identity(), str(folder), settings)
+            settings["model"] = shown(settings["model"])  # which may be a parent in a bucket
+            self._run = TrackedRun(self._identity(), shown(str(folder)), settings)
             yield Update(run=self._run, points=earlier)
         if points := _points_in(self._new.popleft() for _ in range(len(self._new))):
             yield Update(run=self._run, points=points)

@@ -77,6 +77,8 @@ def compared_folder(location: str) -> ComparedRun:
         "answerRegex": pattern,
     }
     own |= plan.optimizer_options.model_dump() | plan.method_options.model_dump()
+    if folder.exists():  # a download does not have it
+        own["earlyStopping"] = folder.run().settings.early_stopping
     if vocabulary := plan.vocabulary:
         own |= {
             "addTokens": [one.content for one in vocabulary.tokens] or None,
