@@ -10,6 +10,7 @@ from millpond.cli import job_view
 from millpond_platform.common.errors import WallTimeError
 from millpond_platform.common.hashes import sha256
 from millpond_platform.results import events
+from millpond_platform.results.adapter import ARCHIVE
 from millpond_platform.results.scoring import ScoredRow
 from support.adapters import save_random_adapter
 from support.console import Visitor
@@ -106,10 +107,33 @@ def test_jobs_and_uploaded_adapters_keep_their_own_templates(pond, sums, tmp_pat
 
     # A deleted adapter leaves no copy with its evaluation, which keeps its scores.
     scored, storage = board.subjects[1].job_id, pond.service.storage("red")
-    assert storage.exists(copy := f"jobs/{scored}/tokens/parent.safetensors")
     assert client.delete_model(job).derived_jobs == []
-    assert not storage.exists(copy)
+    client.delete_file(next(one.id for one in client.files().uploads if one.name == ARCHIVE))
+    assert [path for path in storage.files_in("") if path.endswith(".safetensors")] == []
     assert client.scores([scored]).subjects[0].rows
+
+
+def test_an_evaluation_keeps_a_model_past_its_retention_only_while_it_runs(pond, sums, tiny_model):
+    client, storage = pond.ann.client, pond.service.storage("red")
+    job = client.submit(sums, model="tiny", full=True, max_usd=3, retention_days=1)
+    pond.tick()
+    pond.attempt(job).succeed_with_model(tiny_model)
+    pond.tick(1)
+
+    def run(jobs):
+        pond.tick(2 * 24 * 3600)
+        assert storage.exists(f"jobs/{job.id}/model")
+        score(pond, jobs[0])
+
+    client.evaluate([job.id], sums, max_usd=3, on_queued=run)
+    assert storage.files_in(f"jobs/{job.id}") == {}
+
+
+def test_an_upload_that_may_not_be_exported_is_not_scored(pond, sums):
+    client = pond.ann.client
+    client.submit(upload := client.upload(sums), model="tiny", max_usd=3, export_approved=False)
+    with pytest.raises(InputError, match="`export_approved` false"):
+        client.evaluate(["tiny"], upload, max_usd=3, on_queued=pytest.fail)
 
 
 def test_a_capped_evaluation_keeps_and_pays_for_its_first_rows(pond, sums):

@@ -63,21 +63,33 @@ class ScriptedAttempt:
             events.Published(step=step, adapter_sha256="a" * 64, loss=1, out_of_time=out_of_time)
         )
 
-    def _write_weights(self):
+    def _write_weights(self, model=None):
         storage = self.folder.storage
         if not self.run.plan.is_full:
             storage.write("adapter/adapter_model.safetensors", b"weights")
             return
+        files = {"model.safetensors": b"weights"}
+        if model:
+            files = {one.name: one.read_bytes() for one in model.iterdir()}
+            files["millpond_plan.json"] = self.run.plan.to_json()
         record = AdapterRecord(
             adapter_sha256="a" * 64,
-            files={"model.safetensors": sha256(b"weights")},
+            files={name: sha256(content) for name, content in files.items()},
             precision="fp32",
             versions={},
             answer_regex=None,
             findings=self.folder.history().findings(0),
         )
-        storage.write("model/model.safetensors", b"weights")
+        for name, content in files.items():
+            storage.write(f"model/{name}", content)
         storage.write(f"model/{RECORD_FILE}", record.to_json())
+
+    def succeed_with_model(self, folder):
+        """Publishes a real model's files, so that another job can be planned on them."""
+        self.train(1, steps := self.run.plan.schedule.steps)
+        self.publish(steps)
+        self._write_weights(folder)
+        self.end()
 
     def succeed_with_scores(self, loss, replies=()):
         """`loss` gives each held-out row's, a token. `replies` are the tuned model's, to "yes"."""

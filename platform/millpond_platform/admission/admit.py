@@ -21,7 +21,7 @@ from millpond_platform.pricing.caps import SECONDS_FIELD, SPEND_FIELD
 from millpond_platform.pricing.offerings import Inventory, Node, Offering
 from millpond_platform.pricing.options import Option
 from millpond_platform.results.job import State
-from millpond_platform.scheduler import deletion, ledger, quota, reuse, teams
+from millpond_platform.scheduler import deletion, ledger, quota, retention, reuse, teams
 from millpond_platform.scheduler.documents import Choice
 from millpond_platform.scheduler.queue import read_queue
 from millpond_platform.scheduler.service import Service, read_inventory
@@ -84,6 +84,9 @@ def validate(service: Service, team: str, spec: JobSpec) -> ValidatedJob:
         spec, inventory = with_tuned_base(session, team, spec), read_inventory(session)
         node = reuse.verified_node(session, inventory, team, asked, time.time()) if asked else None
         spec = teams.with_default_retention(session, team, spec)
+        if spec.recipe.millpond.evaluate and spec.is_exportable:  # its result holds every row
+            for path in spec.data.stored_paths():
+                retention.require_exportable(session, team, path)
     quota.free_bytes(service, team)  # which measures the jobs that have ended
     offerings = eligible_offerings(inventory, spec.hardware, spec.recipe.millpond.workers, node)
     planned = plan_job(service, team, spec)
@@ -179,6 +182,7 @@ def enqueue(
     spec, planned, option = validated.spec, validated.planned, options[0]
     read_lease(session, lock=True)  # so that retention cannot delete the tokens after this check
     deletion.require_uploads(session, caller.team, validated.inputs)
+    retention.require_models(session, caller.team, planned.stored_paths())
     if not planned.has_tokens_in(service.storage(caller.team)):
         raise ServiceError("The job's inputs were deleted during its check. Submit it again.")
     if not (planned.is_on_hub or planned.plan.base_job or planned.has_weights()):

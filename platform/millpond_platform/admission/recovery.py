@@ -107,7 +107,7 @@ def recover(
     if not planned.has_tokens_in(storage):
         message = f"The base model or a reward model of {source.id} has been deleted. Submit anew."
         raise ConflictError("data_deleted", message)
-    quota.check_room(service, caller.team, quota.bytes_to_write(planned, storage), quota.JOB_NEEDS)
+    quota.check_room_for(service, caller.team, planned)
     path, target = f"jobs/{name}", service.run_folder_of(caller.team, name)
     deletion.delete_if_orphaned(service, caller.team, path)
     try:
@@ -157,7 +157,7 @@ def price_recovery(
 
 
 def recoveries_of(session: Session, source: JobRow) -> list[JobRow]:
-    """Returns the jobs that resumed from this one's checkpoints, oldest first."""
+    """Returns the jobs that resumed from this one's checkpoints, oldest first, even if deleted."""
     later = select(JobRow).where(
         JobRow.team == source.team, JobRow.number > source.number, JobRow.recovery.is_not(None)
     )

@@ -16,7 +16,7 @@ from millpond_platform.common.units import dollars, microdollars, rounded_up, us
 from millpond_platform.pricing.caps import CAP_BELOW_MINIMUM, SPEND_FIELD
 from millpond_platform.pricing.options import Option
 from millpond_platform.pricing.shares import Need, shared_out
-from millpond_platform.scheduler import ledger
+from millpond_platform.scheduler import ledger, quota
 from millpond_platform.scheduler.service import Service
 from millpond_platform.store import owned
 from millpond_platform.store.keys import Caller
@@ -114,6 +114,7 @@ def admit_sweep(
     """Queues the jobs in one transaction, or returns the sweep that an equal request has made."""
     division = divide(service, caller, members)
     division.validate()
+    quota.check_room_for(service, caller.team, *(one.validated.planned for one in members))
     ids = [new_id("job") for _ in members]
     sweep = SweepRow(
         id=new_id("sweep"),

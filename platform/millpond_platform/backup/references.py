@@ -49,6 +49,8 @@ def read_references(database: Database) -> References:
             if not {"number", "id", "team"} <= {*table.c.keys()}:  # as an `Owned` row has
                 continue
             for row in connection.execute(select(table)).mappings():
+                if row.get("deleted_at"):  # a job, whose files may not have gone yet
+                    continue
                 mark: object = row.get("status")
                 if name == "jobs" and row["completed_at"] is None:
                     # Within one attempt its folder may be ahead, as after any outage.

@@ -128,7 +128,6 @@ def purge_job(service: Service, team: str, job_id: str, now: float) -> None:
     with deletion.locked(service) as session:
         job = session.scalars(select(JobRow).filter_by(id=job_id)).one()
         if job.team == team and job.stored_bytes is None:  # else this, or its team's, is done
-            _take_from_evaluations(session, service, job)
             retention.release_inputs(session, service.storage(team), job, now)
             deletion.drop_unused_tokens(session, service, team)
             job.stored_bytes = 0
@@ -139,13 +138,15 @@ def purge_model(service: Service, team: str, job_id: str, now: float) -> None:
     for name in folder.names_in(""):
         if name in quota.WEIGHTS or name.startswith("."):  # or a write that was cut short
             (folder.remove_folder if folder.is_folder(name) else folder.remove)(name)
+    folder.remove(PARENT_FILE)
     bucket_cache.forget(folder.under(MODEL_FOLDER))
     with deletion.locked(service) as session:
         if not (pending := session.get(DeletionRow, (team, MODEL + job_id))):
             return
         session.delete(pending)
         if job := owned.first(session, JobRow, team, JobRow.id == job_id, lock=True):
-            _take_from_evaluations(session, service, job)
+            own = delete(InputRow).filter_by(job_id=job_id)
+            session.execute(own.where(retention.IS_COPY_OF_PARENT))
             deletion.drop_unused_tokens(session, service, team)  # a parent is copied there
             job.stored_bytes = None
             Journal(session, job, now).add_event("retention", "Its model was deleted on request.")
@@ -196,6 +197,7 @@ def _checked(
     own = [row for row in stored_uploads(session, job.team) if job.id in uses.of(path_of(row))]
     uploads = list(map(uses.described, own))
     only_its = [one for one in uploads if {*one.used_by} - gone == {job.id}]
+    copying = [one for one in derived if retention.is_kept(one, time.time())]
     going = [] if model_only or keep_uploads else only_its
     return JobDeletion(
         id=job.id,
@@ -206,7 +208,7 @@ def _checked(
         bytes=(job.model_bytes if model_only else job.stored_bytes) or 0,
         uploads=going,
         kept_uploads=[one for one in uploads if one not in going],
-        derived_jobs=[one.id for one in derived if not one.rows_to_score],
+        derived_jobs=[one.id for one in copying if not one.rows_to_score],
     )
 
 
@@ -238,16 +240,6 @@ def _derived_from(session: Session, job: JobRow) -> list[JobRow]:
         if (one.recovery or {}).get("sourceJobId") == job.id
         or (spec["data"].get("parent") or {}).get("path", "").startswith(f"jobs/{job.id}/")
     ]
-
-
-def _take_from_evaluations(session: Session, service: Service, job: JobRow) -> None:
-    """Removes the copies of an adapter that were made only to score it."""
-    for one in _derived_from(session, job):
-        if one.rows_to_score and one.completed_at is not None:
-            service.run_folder(one).storage.remove(PARENT_FILE)
-            own = delete(InputRow).filter_by(job_id=one.id)
-            session.execute(own.where(InputRow.path.like("tokens/%.safetensors")))
-            one.stored_bytes = None
 
 
 def _leave_sweep(session: Session, job: JobRow, sweep_id: str) -> None:

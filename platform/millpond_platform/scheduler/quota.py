@@ -77,11 +77,18 @@ def check_room(service: Service, team: str, needed: int, what: str) -> None:
             require_room(session, team, needed, what)
 
 
-def warnings(service: Service, team: str, planned: PlannedJob) -> list[str]:
-    """Returns the refusal that the job would get now, for its estimate."""
+def check_room_for(service: Service, team: str, *jobs: PlannedJob) -> None:
+    """Refuses early jobs that do not fit together."""
+    if free_bytes(service, team) is not None:
+        needed = sum(bytes_to_write(job, service.storage(team)) for job in jobs)
+        many = f"With their checkpoints, the {len(jobs)} jobs may need"
+        check_room(service, team, needed, many if jobs[1:] else JOB_NEEDS)
+
+
+def warnings(service: Service, team: str, *jobs: PlannedJob) -> list[str]:
+    """Returns the refusal that the jobs would get now, for their estimate."""
     try:
-        if free_bytes(service, team) is not None:
-            check_room(service, team, bytes_to_write(planned, service.storage(team)), JOB_NEEDS)
+        check_room_for(service, team, *jobs)
     except RequestError as refusal:
         return [str(refusal)]
     return []

@@ -1,11 +1,12 @@
 """Deletes a job's data and outputs after `retentionDays`, and enforces `exportApproved`."""
 
 import json
+from collections.abc import Iterable
 
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
-from millpond_platform.common.errors import RequestError
+from millpond_platform.common.errors import ConflictError, RequestError
 from millpond_platform.models import bucket_cache
 from millpond_platform.results.file_list import (
     MODEL_FOLDER,
@@ -30,6 +31,7 @@ from millpond_platform.store.tables import (
 )
 from millpond_platform.system.storage import Storage
 
+IS_COPY_OF_PARENT = InputRow.path.like("tokens/%.safetensors")
 _MIN_DAYS = 1  # so that what was paid for can be fetched
 _MAX_DAYS = 365_000  # so that the time can still be written as a date
 _SECONDS_PER_DAY = 24 * 3600
@@ -67,6 +69,34 @@ def schedule_deletion(journal: Journal) -> None:
     inputs = select(InputRow.path).filter_by(job_id=job.id)
     waiting = update(DeletionRow).where(DeletionRow.team == job.team, DeletionRow.path.in_(inputs))
     journal.session.execute(waiting.values(due_at=journal.now))
+    if job.rows_to_score:
+        _release_scored_weights(journal)
+
+
+def _release_scored_weights(journal: Journal) -> None:
+    """Lets go of the models of an evaluation, which cannot run again, so that they can expire."""
+    session, job, now = journal.session, journal.job, journal.now
+    own = select(InputRow).filter_by(job_id=job.id)
+    for row in session.scalars(own.where(IS_COPY_OF_PARENT | InputRow.path.like("jobs/%"))).all():
+        session.delete(row)
+        if row.path.startswith("jobs/"):
+            _resume_expiry(session, row, now)
+    deletion.schedule(session, job.team, f"jobs/{job.id}/tokens", now, 0)
+
+
+def _resume_expiry(session: Session, freed: InputRow, now: float) -> None:
+    """Has a model's own job swept again, if only this input kept the model past its retention."""
+    owner = owned.find(session, JobRow, freed.team, freed.path.split("/")[1])
+    using = select(InputRow.job_id).filter_by(team=freed.team, path=freed.path)
+    if has_expired(owner, now) and not session.scalar(using.limit(1)):
+        owner.delete_at = now
+
+
+def require_models(session: Session, team: str, paths: Iterable[str]) -> None:
+    """Refuses if one of these paths is of a deleted model, whose files may not have gone yet."""
+    for name in (path.split("/")[1] for path in paths if path.startswith("jobs/")):
+        if (owner := owned.find(session, JobRow, team, name)).model_deleted_at is not None:
+            raise ConflictError("data_deleted", why_gone(owner))
 
 
 def sweep(service: Service, lease: Lease, now: float) -> None:
@@ -149,9 +179,7 @@ def release_inputs(session: Session, storage: Storage, job: JobRow, now: float) 
             storage.remove_folder(row.path)
             session.execute(delete(BundleRow).filter_by(team=job.team, manifest_hash=_name(row)))
         elif row.path.startswith("jobs/"):  # a model, which its own job's sweep deletes
-            owner = owned.find(session, JobRow, job.team, row.path.split("/")[1])
-            if row.path not in needed and has_expired(owner, now):
-                owner.delete_at = now
+            _resume_expiry(session, row, now)
         elif row.path not in needed:
             storage.remove(row.path)
             session.execute(delete(FileRow).filter_by(team=job.team, id=_name(row)))

@@ -26,10 +26,19 @@ def list_jobs_of_all_teams(
         rows, after = all_teams.page_of_jobs(
             session, team, limit, cursor, only_unfinished=unfinished
         )
-        return NamedJobPage(jobs=summarized(session, rows), next_cursor=after)
+        jobs = [_without_data(one, call.team) for one in summarized(session, rows)]
+    return NamedJobPage(jobs=jobs, next_cursor=after)
 
 
 @router.post("/{job_id}/cancel")
 def cancel_job_of_any_team(call: OperatorCalling, job_id: str) -> NamedJob:
     """Cancels the job. Its log tells its team which operator did so."""
-    return named_view(all_teams.cancel(call.service, call.caller, job_id))
+    return _without_data(named_view(all_teams.cancel(call.service, call.caller, job_id)), call.team)
+
+
+def _without_data(named: NamedJob, own_team: str) -> NamedJob:
+    """Cuts why another team's job ended down to its code, since the message may quote a row."""
+    if named.job.team_id == own_team or not (reason := named.job.terminal_reason):
+        return named
+    job = named.job.model_copy(update={"terminal_reason": reason.partition(":")[0]})
+    return named.model_copy(update={"job": job})

@@ -38,11 +38,12 @@ def metrics(call: Calling) -> Response:
     def gauge(name: str, text: str, *labels: str) -> Gauge:
         return Gauge(f"millpond_{name}", text, labels, registry=registry)
 
-    jobs = gauge("jobs", "Jobs, by state.", "team", "state")
+    jobs = gauge("jobs", "Jobs that have not been deleted, by state.", "team", "state")
     spend = gauge("spend_usd", "What all jobs have been billed.", "team")
     steps = gauge("steps", "Optimizer steps made by all jobs.", "team")
     waited = gauge("longest_wait_seconds", "The age of the oldest queued job.", "team")
-    sums = (func.count(), func.sum(JobRow.spent), func.sum(JobRow.steps_done))
+    kept = func.count() - func.count(JobRow.deleted_at)
+    sums = (kept, func.sum(JobRow.spent), func.sum(JobRow.steps_done))
     query = select(JobRow.team, JobRow.state, *sums, func.min(JobRow.created_at))
     if not call.caller.is_operator:
         query = query.filter_by(team=call.team)

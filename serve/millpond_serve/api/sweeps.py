@@ -21,7 +21,7 @@ from millpond_platform.common.messages import Message
 from millpond_platform.common.units import dollars
 from millpond_platform.results.comparability import how_to_get_same_rows
 from millpond_platform.results.job import State
-from millpond_platform.scheduler import sweeps
+from millpond_platform.scheduler import quota, sweeps
 from millpond_platform.spec.sweep import SWEEPABLE, Point, label_of, points_of
 from millpond_platform.store.tables import SweepRow
 from millpond_platform.wire.native import Draft
@@ -71,13 +71,14 @@ def quote_members(call: Call, members: list[Member]) -> SweepQuote:
         jobs.append(QuotedPoint(point=member.point, cap_usd=cap, quote=quote))
     costs = [one.quote.estimate.cost for one in jobs]
     expected = _total(cost.expected_usd for cost in costs)
+    too_large = quota.warnings(call.service, call.team, *(one.validated.planned for one in members))
     return SweepQuote(
         jobs=jobs,
         expected_seconds=_total(one.quote.estimate.execution_seconds.expected for one in jobs),
         expected_usd=None if expected is None else round(expected, 6),
         known_minimum_usd=dollars(division.need.least),
         recommended_maximum_usd=None if expected is None else dollars(division.need.recommended),
-        notes=list(dict.fromkeys(_notes(members, division))),
+        notes=list(dict.fromkeys([*_notes(members, division), *too_large])),
     )
 
 

@@ -52,7 +52,7 @@ def recover(call: Call, job_id: str, typed: Mapping[str, str]) -> JobRow:
     key = f"recovery-of-{source.id}-after-{shown:.9}"
     is_repeat = any(one.idempotency_key == key for one in earlier)
     is_confirmed = shown == str(len(earlier)) and "another" in typed
-    if earlier and not (is_repeat or is_confirmed):
+    if any(one.deleted_at is None for one in earlier) and not (is_repeat or is_confirmed):
         raise ConflictError("already_recovered", _ALREADY_RECOVERED)
     asked = {
         "expectedVersion": source.version,

@@ -3,14 +3,18 @@
 import io
 import json
 import re
+import shutil
 
 import openai
 import pytest
 from sqlalchemy import text
 
 from millpond import ConflictError, InputError, NotFoundError
+from millpond_platform.backup.references import read_references
+from millpond_platform.common.errors import GraderError
 from millpond_platform.scheduler import job_deletion
 from millpond_platform.system.storage import Storage
+from support.adapters import save_random_adapter
 from support.openpond import bundle, control, preparation, project_save, recipe, submission
 from support.remnants import GRADER, JOB, MARKER, Killed, finish, marked_data, marked_job, remnants
 from support.service import refusal
@@ -30,6 +34,10 @@ def test_a_deleted_job_leaves_only_its_cost(start_pond, database_url, tmp_path, 
     with pytest.raises(NotFoundError):
         pond.member("blue", "bob").client.delete_job(job.id)
 
+    [listed] = operator.http.get("/v1/millpond/operator/jobs").json()["jobs"]
+    assert MARKER in client.job(job.id).terminal_reason
+    assert listed["job"]["terminalReason"] == GraderError.code
+
     deleted = client.delete_job(f"On {MARKER}")
     assert (deleted.id, deleted.is_deleted, len(deleted.uploads)) == (job.id, True, 1)
     assert remnants(pond) == []
@@ -39,6 +47,10 @@ def test_a_deleted_job_leaves_only_its_cost(start_pond, database_url, tmp_path, 
             assert MARKER not in str(session.execute(text(f"SELECT * FROM {table}")).all()), table
     [after] = client.usage().teams
     assert after.spend_usd == after.users[0].jobs[0].spend_usd == before.spend_usd > 0
+
+    metrics = pond.ann.http.get("/metrics").text
+    assert 'millpond_jobs{state="failed",team="red"} 0.0' in metrics
+    assert f'millpond_spend_usd{{team="red"}} {after.spend_usd}' in metrics
 
     console = visit(pond.ann)
     for template, methods in pond.api.openapi()["paths"].items():
@@ -68,6 +80,7 @@ def test_a_killed_deletion_is_finished_and_ends_the_warm_workers(pond, tmp_path,
         with pytest.raises(Killed):
             job_deletion.delete_job(pond.service, "red", job.id, keep_uploads=False)
     assert list(pond.ann.client.jobs()) == []
+    assert read_references(pond.service.database).jobs == []  # so a backup copies none of it
     assert remnants(pond)
     pond.tick(1)  # 101 seconds on, as the reconciler's clock has it
     pond.tick(1)
@@ -115,6 +128,59 @@ def test_what_came_of_a_deleted_job_or_model_goes_on(pond, sums, visit):
             gone()
     page = visit(pond.ann).get(f"/console/jobs/{recovered.id}")
     assert "weights and checkpoints were deleted" in page.text
+
+
+def test_a_deleted_recovery_leaves_its_sources_page(pond, sums, visit):
+    client, console = pond.ann.client, visit(pond.ann)
+    page = f"/console/jobs/{finish(pond, client.submit(sums, **JOB), fails=True).id}"
+
+    def recovered(**fields):
+        made = console.send(console.get(page), f"{page}/recover", **fields).url.path
+        client.cancel(name := made.rpartition("/")[2])
+        pond.tick()
+        return name
+
+    first, second = recovered(), recovered(another="on")
+    client.delete_job(first)
+    assert first not in console.get(page).response.text
+    third = recovered(another="on")
+    assert third != second
+    for name in (second, third):
+        client.delete_job(name)
+    assert "Recovered as" not in console.get(page).text
+    assert recovered() not in (first, second, third)
+
+
+def test_deleting_a_chains_models_leaves_none_of_their_weights(pond, sums, tiny_model):
+    client = pond.ann.client
+    parent = client.submit(sums, **JOB)
+    pond.tick()
+    attempt, template = pond.attempt(parent), (tiny_model / "chat_template.jinja").read_text()
+    attempt.train(1, steps := attempt.run.plan.schedule.steps)
+    attempt.publish(steps)
+    folder = attempt.folder.storage.local_path / "adapter"
+    shutil.rmtree(folder)
+    save_random_adapter(folder, attempt.run.plan, template, seed=1)
+    attempt.end()
+    pond.tick()
+    child = finish(pond, client.submit(sums, resume_from=parent.id, **JOB))
+    client.delete_model(child)
+    assert client.delete_model(parent).derived_jobs == []
+    files = pond.service.storage("red").files_in("")
+    assert [path for path in files if path.endswith((".safetensors", ".tar"))] == []
+
+
+def test_no_job_is_queued_on_a_model_whose_files_are_going(pond, sums, tiny_model, monkeypatch):
+    client = pond.ann.client
+    base = client.submit(sums, full=True, **JOB)
+    pond.tick()
+    pond.attempt(base).succeed_with_model(tiny_model)
+    pond.tick(1)
+    failed = finish(pond, client.submit(sums, resume_from=base.id, **JOB), fails=True)
+    monkeypatch.setattr(job_deletion, "purge_model", lambda *_: None)
+    client.delete_model(base)
+    with pytest.raises(ConflictError, match=f"The model of {base.id} has been deleted"):
+        client.recover(failed.id, max_usd=5)
 
 
 def test_a_bundle_goes_with_its_job_or_by_itself(pond, tiny):

@@ -17,6 +17,7 @@ from support.remnants import JOB, MARKER, Killed, finish, marked_job, remnants
 from support.service import half_sent, refusal
 
 DAY = 24 * 3600
+RATES = [0.01, 0.02]
 TEAMS = "/v1/millpond/operator/teams"
 
 
@@ -156,6 +157,10 @@ def test_a_quota_counts_what_a_job_will_write_and_stops_none(pond, operator, sum
     assert any("storage quota" in note for note in client.quote(sums, **JOB).notes)
     with pytest.raises(InputError, match=r"the job may need .* Free 1 B"):
         client.submit(sums, **JOB)
+    operator.client.set_team("red", quota=used + 2 * held.bytes - 1)
+    assert any("the 2 jobs may need" in one for one in client.quote_sweep(sums, RATES, **JOB).notes)
+    with pytest.raises(InputError, match=r"the 2 jobs may need .* Free 1 B"):
+        client.sweep(sums, RATES, **JOB)
     operator.client.set_team("red", quota=0)
     assert client.job(finish(pond, job).id).state == "succeeded"
     [measured] = client.files().jobs
