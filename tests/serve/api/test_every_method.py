@@ -175,6 +175,19 @@ def test_a_distillation_reads_signals_and_reports_losses_and_no_rewards_of_steps
     assert "trace" in [one.kind for one in pond.ann.client.outputs(job.id).outputs]
 
 
+def test_openais_route_takes_a_distillation_by_its_settings(pond, sums):
+    settings = {"method": "opd", "teacher": "tiny", "maxNewTokens": 8}
+    job = pond.ann.openai.fine_tuning.jobs.create(
+        model="tiny",
+        training_file=pond.ann.client.upload(sums).id,
+        hyperparameters={"learning_rate_multiplier": 2},
+        extra_body={"millpond": {"settings": settings}},
+    )
+    pond.tick()
+    plan = pond.attempt(job).run.plan
+    assert (job.method, plan.method, plan.optimizer.learning_rate) == (None, "opd", 2e-4)
+
+
 def test_a_project_keeps_its_settings_from_a_preparation_to_its_job(pond, tiny, sums):
     http, training = pond.ann.http, pond.ann.ponder.training
     for method in ("ppo", *DISTILLING):  # whose graders or teacher a submission may bring

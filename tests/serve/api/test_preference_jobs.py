@@ -160,7 +160,7 @@ def test_full_tuning_and_kto_come_as_submissions(pond, tiny, pairs):
     short |= {"maximumSpendUsd": 1, "settings": {"method": "dpo", "full": True, "beta": 0.5}}
     built = http.post("/v1/millpond/submissions", json=short).json()
     assert http.post("/v1/training/jobs", json=built).json()["kind"] == "policy_optimize"
-    for key, value in {"method": "ppo", "full": "yes", "rank": 4, "tieWeight": 1}.items():
+    for key, value in {"method": "orpo", "full": "yes", "rank": 4, "tieWeight": 1}.items():
         response = http.post("/v1/millpond/jobs", json=changed(short, {f"settings.{key}": value}))
         assert refusal(response) == (422, "invalid_recipe", f"settings.{key}")
 

@@ -11,6 +11,7 @@ from support.openpond_rft import (
     capabilities,
     graded_bundle,
     graded_submission,
+    ppo_recipe,
     qualify,
     rft_recipe,
 )
@@ -24,14 +25,24 @@ MODE = {
 }
 
 
-def qualification_bundle(model):
+def qualification_bundle(model, recipe=rft_recipe):
     files = {
         "dataset/qualification.json": {"selectedTaskId": "train-3", "tasks": [task(3)]},
         "dataset/train.json": None,
         "evaluation-source.json": None,
     }
-    staged = graded_bundle(model, rft_recipe(model), files=files, key="one task")
+    staged = graded_bundle(model, recipe(model), files=files, key="one task")
     return sealed(changed(staged, {"payload.executionMode": "qualification"}))
+
+
+def test_ppo_is_qualified_without_the_frozen_split_that_it_trains_with(pond, tiny):
+    model, training = (
+        tiny | {"revision": "c" * 40, "tokenizerRevision": "c" * 40},
+        pond.ann.ponder.training,
+    )
+    training.stage_artifact(staged := qualification_bundle(model, ppo_recipe))
+    job = training.create_job(graded_submission(model, staged, MODE))
+    assert job["executionMode"] == "qualification"
 
 
 def test_the_protocols_qualification_has_evidence_that_its_trace_bears_out(pond, tiny):

@@ -32,7 +32,7 @@ from millpond_serve.api.openpond.environment import (
     with_system_prompt,
 )
 from millpond_serve.api.openpond.reward_dataset import RewardContents, open_dataset
-from millpond_serve.api.openpond.signals import SHOWN_A_REPLY, pairs_in, targets_in
+from millpond_serve.api.openpond.signals import SHOWN_A_REPLY, pairs_in, targets_in, with_target
 
 TRAIN_FILE, EVALUATION_FILE = "dataset/train.json", "evaluation-source.json"
 QUALIFICATION_FILE = "dataset/qualification.json"
@@ -102,7 +102,7 @@ def open_bundle(raw: Any, source_manifest: Ref) -> tuple[Contents, dict[str, byt
     if method in DISTILLING:
         targets, notes = targets_in(files, {task.id for task in (*train, *held_out)}, method)
         train, held_out = (
-            [_with_target(one, targets) for one in side] for side in (train, held_out)
+            [with_target(one, targets) for one in side] for side in (train, held_out)
         )
     needs_targets = not has_prompts or method in SHOWN_A_REPLY
 
@@ -288,17 +288,6 @@ def _verify_isolation(train: list[Task], held_out: list[Task]) -> None:
             if not is_trained and task.cluster_key in trained_clusters:
                 rule = f"is {task.cluster_key!r:.80}, as is a training row's. Keep it on one side"
                 raise _fault(f"{at}.clusterKey", rule)
-
-
-def _with_target(task: Task, targets: dict[str, str]) -> Task:
-    """Puts a signal's reply where a reviewed batch has its target, unless the task has that."""
-    metadata = (task.model_extra or {}).get("metadata") or {}
-    admission = (metadata.get("admission") or {}) if isinstance(metadata, dict) else None
-    if task.id not in targets or not isinstance(admission, dict):  # reading it names the fault
-        return task
-    target = admission.get("supervisedTarget") or {"text": targets[task.id]}
-    own = metadata | {"admission": admission | {"supervisedTarget": target}}
-    return task.model_copy(update={"metadata": own})
 
 
 def _has_target(task: Task) -> bool:

@@ -9,6 +9,7 @@ from millpond_platform.common.documents import parse
 from millpond_platform.common.errors import RequestError
 from millpond_platform.common.parsing import parse_json
 from millpond_platform.common.text import counted
+from millpond_platform.wire.openpond.bundle import Task
 from millpond_platform.wire.openpond.preferences import PreferenceSignal, ReplySignal
 
 SIGNALS = "evidence/signals"
@@ -76,6 +77,17 @@ def targets_in(
     if targets:
         notes.append(f"Signals give the expected reply of {counted(len(targets), 'task')}.")
     return targets, tuple(notes)
+
+
+def with_target(task: Task, targets: dict[str, str]) -> Task:
+    """Puts a signal's reply where a reviewed batch has its target, unless the task has that."""
+    metadata = (task.model_extra or {}).get("metadata") or {}
+    admission = (metadata.get("admission") or {}) if isinstance(metadata, dict) else None
+    if task.id not in targets or not isinstance(admission, dict):  # reading it names the fault
+        return task
+    target = admission.get("supervisedTarget") or {"text": targets[task.id]}
+    own = metadata | {"admission": admission | {"supervisedTarget": target}}
+    return task.model_copy(update={"metadata": own})
 
 
 def _paths(files: Mapping[str, bytes]) -> list[str]:
