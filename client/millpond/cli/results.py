@@ -18,6 +18,7 @@ from millpond.parents import is_job
 from millpond.tracking.job_feed import JobFeed
 from millpond_platform.results import comparison
 from millpond_platform.results.scoreboard import entries_of, scoreboard
+from millpond_platform.results.standings import RankedBy
 
 
 def download(
@@ -60,7 +61,7 @@ def compare(
         typer.Argument(metavar="JOB_OR_DIR...", help="Jobs' names or ids, sweeps, or run folders."),
     ],
     by: Annotated[
-        comparison.RankedBy | None,
+        RankedBy | None,
         option(
             "METRIC",
             f"What to rank by: {', '.join(comparison.RANKED_BY)}. "
