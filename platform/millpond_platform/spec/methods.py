@@ -286,7 +286,7 @@ class MethodOptions(Contract):
 
     @property
     def divergence_name(self) -> str:
-        return {0: "forward KL", 1: "reverse KL"}.get(self.divergence, "Jensen-Shannon")
+        return {0.0: "forward KL", 1.0: "reverse KL"}.get(self.divergence, "Jensen-Shannon")
 
     def ratio_bounds(self, method: MethodName) -> tuple[float, float]:
         down, up = _CLIPS.get(self.grpo_loss, (0.2, 0.2)) if method == "grpo" else (0.2, 0.2)

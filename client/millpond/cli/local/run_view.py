@@ -330,6 +330,8 @@ class RunView:
         """Returns the means of the recent steps, since one step has too few rows to go by."""
         figures = ""
         for key, form in _METHOD_FIGURES.items():
+            if (key, self._method) == ("noSignalShare", "ppo"):  # which needs no contrast
+                continue
             if values := [step.metrics[key] for step in self._recent if key in step.metrics]:
                 figures += form.format(fmean(values)) + "  "
         return figures
