@@ -9,7 +9,7 @@ from millpond_platform.data.scored_rows import DataKind, kind_of
 from millpond_platform.data.source import read_options
 from millpond_platform.runs.evaluation import ROWS_PACKED_TOGETHER
 from millpond_platform.spec.evaluation_request import MAX_SCORED_ROWS
-from millpond_platform.spec.methods import MethodName
+from millpond_platform.spec.methods import METHODS, MethodName
 from millpond_platform.spec.recipe import OWN_RECIPE, Recipe
 from millpond_platform.spec.recipe_rules import require_consistent
 
@@ -46,6 +46,8 @@ def fitted_to_data(
             "grpo" if kind == "prompts with answers" and is_graded else _METHODS.get(kind, "sft")
         )
         method = asked.method or usual
+        if METHODS[method].samples:  # a teacher or a value head has no part in a score
+            method = "grpo" if METHODS[method].is_graded else usual
         wants_replies = is_graded or (method == "sft" and kind != "text")
         samples = MAX_SCORED_ROWS * wants_replies if asked.samples is None else asked.samples
         _require_something_to_score(method, samples, is_graded=is_graded)
