@@ -28,7 +28,7 @@ class _Reply(NamedTuple):
 
 def advantages_of(rewards: Floats, values: Floats, gamma: float, decay: float) -> Floats:
     """Returns a reply's generalized advantage estimates (arXiv 1506.02438)."""
-    advantages = rewards + gamma * np.append(values[1:], 0) - values
+    advantages: Floats = rewards + gamma * np.append(values[1:], 0) - values
     for at in reversed(range(len(advantages) - 1)):
         advantages[at] += gamma * decay * advantages[at + 1]
     return advantages

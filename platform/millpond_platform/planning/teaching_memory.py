@@ -42,7 +42,7 @@ class TeachingMemory:
         """Sizes the copy of a head that has an adapter, is sharded, or is about to be swapped."""
         plan, head = self.plan, self._teacher.head
         if not plan.teacher:
-            is_copied = plan.is_full or self.zero == 3 or plan.vocabulary
+            is_copied = plan.is_full or self.zero == 3 or bool(plan.vocabulary)
             is_copied = is_copied or head.matches(*plan.target_modules)
         elif adapter := plan.teacher.adapter:
             is_copied = head.matches(*adapter.target_modules)

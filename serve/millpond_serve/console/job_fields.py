@@ -98,7 +98,7 @@ def setting_label(key: str) -> str:
 
 def defaults_by_method(one: Setting) -> dict[str, str]:
     """Returns the default that a field shows under each method, if they are not all the same."""
-    shown = {
+    shown: dict[str, str] = {
         name: f"{value:g}"
         for name, info in METHODS.items()
         if one.applies_to({"method": name})
