@@ -45,8 +45,8 @@ class ReplyLength(Document):
             "given": say("as {--reply-tokens} says."),
             "past": "going by your team's last job on this model and data.",
             "limit": say(
-                "which is half of {--max-new-tokens}. To narrow the range, run `millpond qualify` "
-                "or give {--reply-tokens}."
+                "which is half of {--max-new-tokens}. To narrow the range, give "
+                "{--reply-tokens}, which `millpond qualify` measures for a run with rewards."
             ),
         }[self.source]
         return say(
