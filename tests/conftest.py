@@ -38,6 +38,7 @@ LONGEST_FILES = [
     "train/engine/test_methods.py",
     "train/worker/test_warm_workers.py",
     "train/engine/test_grpo.py",
+    "train/engine/test_distillation_and_ppo.py",
     "train/engine/test_parent.py",
     "train/engine/test_added_tokens.py",
     "train/engine/test_tuned_parents.py",

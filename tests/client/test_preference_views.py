@@ -104,8 +104,8 @@ def test_a_tie_counts_as_half_a_row_in_a_paired_change():
 def test_each_method_can_be_swept(pond, command, millpond, tmp_path, flags, rows, count):
     data = write_jsonl(tmp_path / "data.jsonl", rows(12))
     job = [data, "--model", "tiny", *flags, "--lr", "1e-6,3e-6"]
-    _, out, err = millpond("estimate", *job)
-    assert (f"tiny: {count}" in out, "each of 2 jobs" in err) == (True, True)
+    _, out, _ = millpond("estimate", *job)
+    assert (f"tiny: {count}" in out, "Estimate for 2 jobs" in out) == (True, True)
     jobs = command("submit", *job, "--max-usd", 2)[1]["jobs"]
     details = [pond.ann.client.describe(one["id"]) for one in jobs]
     assert [one.recipe["optimizer"]["learningRate"] for one in details] == [1e-6, 3e-6]

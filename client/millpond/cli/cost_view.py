@@ -24,11 +24,15 @@ def summary(estimate: Estimate) -> str:
     return f"{text}."
 
 
+def model_and_rows(quote: Quote, method: MethodName) -> str:
+    plan = quote.estimate.configuration
+    rows = counted(plan.training_rows or 0, METHODS[method].row)
+    return f"{plan.model_id}: {rows}, {plan.evaluation_rows:,} held out"
+
+
 def show_quote(terminal: Terminal, quote: Quote, method: MethodName) -> None:
     estimate, plan, cost = quote.estimate, quote.estimate.configuration, quote.estimate.cost
-    rows = counted(plan.training_rows or 0, METHODS[method].row)
-    steps = counted(plan.groups or 0, "step")
-    terminal.print(f"{plan.model_id}: {rows}, {plan.evaluation_rows:,} held out, {steps}")
+    terminal.print(f"{model_and_rows(quote, method)}, {counted(plan.groups or 0, 'step')}")
     used = "scored" if method == "reward_model" else "trained"
     terminal.print(
         f"{quote.tokens:,} tokens, of which {quote.computed_tokens:,} are computed and "

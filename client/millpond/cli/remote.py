@@ -95,7 +95,8 @@ def estimate(
     arguments = upload_inputs(client, terminal, flags)
     arguments |= {"gpu": gpu, "objective": objective, "reuse": reuse}
     if flags.grid:
-        sweep_view.show_quote(terminal, client.quote_sweep(grid=flags.grid, **arguments))
+        quoted = client.quote_sweep(grid=flags.grid, **arguments)
+        sweep_view.show_quote(terminal, quoted, arguments["recipe"]["method"])
         return
     quote = client.quote(**arguments)
     if terminal.as_json:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from millpond.cli import job_view
+from millpond.cli.cost_view import model_and_rows
 from millpond.cli.score_view import show_comparison
 from millpond.cli.terminal import Terminal, literal
 from millpond.client import Client
@@ -10,14 +11,18 @@ from millpond.sweeps import Sweep
 from millpond_platform.common.errors import InputError
 from millpond_platform.common.text import counted
 from millpond_platform.common.units import duration, price, usd
+from millpond_platform.spec.methods import MethodName
 from millpond_platform.spec.sweep import label_of
 from millpond_platform.wire.sweeps import QuotedPoint, SweepJob, SweepQuote
 
 
-def show_quote(terminal: Terminal, quote: SweepQuote) -> None:
+def show_quote(terminal: Terminal, quote: SweepQuote, method: MethodName) -> None:
     if terminal.as_json:
         terminal.print_json(quote.model_dump(mode="json"))
         return
+    for line in dict.fromkeys(model_and_rows(one.quote, method) for one in quote.jobs):
+        terminal.print(line)
+    terminal.print()
     header = ["Settings", "Steps", "Offering", "Time", "Cost", "Minimum cap", "Recommended cap"]
     terminal.print_table(header, map(_quoted_row, quote.jobs))
     terminal.print(f"\n{_total(quote)}", "bold")
