@@ -350,6 +350,7 @@ def test_a_fault_inside_a_transaction_holds_up_no_other_job(
     pond, running, submit, caplog, monkeypatch
 ):
     queued = submit()
+    caplog.clear()  # of the client's notes on the data
     pond.attempt(running).step(3, 3)
     with monkeypatch.context() as patch:
         patch.setattr(transitions, "record_event", lambda *_: 1 / 0)
