@@ -13,6 +13,8 @@ from typer.main import get_command
 from millpond.cli.app import app
 from millpond.options import Options
 from millpond_platform.spec.settings import SETTINGS
+from millpond_platform.wire.native import NamedJob
+from millpond_platform.wire.openpond.job import Job
 
 ROOT = Path(__file__).parents[2]
 JOB = "job-0123456789abcdef"
@@ -41,6 +43,8 @@ def test_the_client_has_an_option_for_each_setting():
             assert set(get_args(annotation)) == set(setting.choices), name
         elif name in ("model", "chat_template"):
             assert annotation == str | PathLike[str], name
+        elif name == "teacher":
+            assert set(get_args(annotation)) == {str, Job, NamedJob}
         elif setting.type in (int, float, bool, str) and get_origin(annotation) is not Literal:
             assert annotation is setting.type, name
 

@@ -98,7 +98,7 @@ def test_each_combination_is_priced_and_has_its_own_defaults(pond, command, mill
     ("flags", "message"),
     [
         (["--max-length", "2,048"], "with no comma in it"),
-        (["--rank", "8,1.5"], "--rank is '8,1.5'. Give a whole number"),
+        (["--rank", "8,1.5"], "--rank is '8,1.5'. Give an integer"),
         (["--lr", "1e-4,nan"], "--lr needs one or more numbers"),
         (["--seed", "1,2,3,4,5,6", "--rank", "1,2,3,4,5,6"], "36 combinations"),
     ],

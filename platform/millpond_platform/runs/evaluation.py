@@ -121,7 +121,7 @@ def check_evaluation(
     questions = questions_of(held_out, settings.samples)
     if settings.trains:
         _note_what_is_measured(plan, settings, len(questions), observer)
-    if settings.answer_regex and not plan.is_graded:
+    if settings.answer_regex and not plan.samples:  # whose expected replies are in their tasks
         expected = [
             tokenizer.decode(until_stop(question.expected, plan.stop_token_ids))
             for question in questions

@@ -32,6 +32,7 @@ def test_a_long_run_with_many_graders_and_no_signal_stays_within_the_limit():
         sizes[kind] += ENVELOPE_BYTES + len(json.dumps([data, message], separators=",:"))
 
     plan = SimpleNamespace(
+        is_graded=True,
         optimizer=SimpleNamespace(rows_per_step=8),
         method_options=SimpleNamespace(group_size=8),
         schedule=SimpleNamespace(steps=count),

@@ -198,7 +198,9 @@ def test_uploads_give_the_plan_that_train_would_make(pond, tiny_model, tmp_path)
     )
     whole = write_jsonl(tmp_path / "whole.jsonl", rows[:9])
     _, local = prepare(tiny_model, whole, held_out=[held_out], lr=0.01, rank=2)
-    assert started(pond, job.id).run.plan == local.plan
+    plan = started(pond, job.id).run.plan
+    assert [one.rows for one in plan.sources] == [5, 4, 1]  # which only describe the data
+    assert (plan.sha256, plan.model_copy(update={"sources": ()})) == (local.plan.sha256, local.plan)
 
 
 def test_bad_rows_refuse_a_job_in_the_users_own_names_unless_skipped(pond, tmp_path):

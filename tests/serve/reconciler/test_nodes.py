@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from millpond import InputError
+from millpond_platform.admission import estimator
 from millpond_platform.common.documents import timestamp
 from support.openpond import changed, sealed
 from support.runs import CPU
@@ -16,8 +18,11 @@ L4, A100, H100, PAIR = "sim-l4-1", "sim-a100-1", "sim-h100-1", "sim-h100-2"
 
 
 @pytest.fixture
-def pond(start_pond):
-    return start_pond(cluster=ROOT / "examples/simulated-cluster.yaml")
+def pond(start_pond, monkeypatch):
+    pond = start_pond(cluster=ROOT / "examples/simulated-cluster.yaml")
+    # Or on a slow machine, an estimate would find the reconciler's lease to have run out.
+    monkeypatch.setattr(estimator, "time", SimpleNamespace(time=lambda: pond.now))
+    return pond
 
 
 @pytest.fixture

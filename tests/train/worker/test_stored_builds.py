@@ -34,11 +34,10 @@ def start_node(store, tmp_path, monkeypatch):
         monkeypatch.setattr(torch.compiler, "save_cache_artifacts", lambda: saved)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: gpu)
         (tmp_path / "config.json").write_text(config)
-        options = SimpleNamespace(temperature=1)
         run = SimpleNamespace(
             execution=SimpleNamespace(fast_paths=paths),
             settings=SimpleNamespace(deterministic=False),
-            plan=SimpleNamespace(method_options=options, is_full=False, heads=()),
+            plan=SimpleNamespace(loss_temperature=1, is_full=False, heads=()),
         )
         if builds := StoredBuilds.of(run, tmp_path):
             builds.load()
