@@ -35,7 +35,7 @@ def test_a_long_run_with_many_graders_and_no_signal_stays_within_the_limit():
         is_graded=True,
         optimizer=SimpleNamespace(rows_per_step=8),
         method_options=SimpleNamespace(group_size=8),
-        schedule=SimpleNamespace(steps=count),
+        schedule=SimpleNamespace(steps=count, rows_seen=8 * count),
     )
     job = SimpleNamespace(id="j" * 20, method="grpo", steps_planned=count, steps_skipped=0)
     journal = SimpleNamespace(job=job, event=event, log=lambda message: None)
