@@ -1,17 +1,18 @@
 """Shows a document in a line at Python's prompt, and as a table in a notebook."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 Rows = Sequence[Sequence[str]]  # the first is the header
 
 
-class Readable:
+class Readable(ABC):
     """Goes before a document's other bases. `model_dump` still gives every field."""
 
+    @abstractmethod
     def _facts(self) -> Mapping[str, object]:
         """Returns the main facts by their labels. Those that are None are not shown."""
-        raise NotImplementedError
 
     def _rows(self) -> Rows:
         return ()

@@ -38,8 +38,8 @@ class Distillation:
             return Metrics(0, 0, own | {"updates": 0}, rollout.tokens)
 
         lengths = [one.trained_count for one in examples]
-        is_by_reply = self._plan.method == "sdft"
-        divisors = [length * len(lengths) if is_by_reply else sum(lengths) for length in lengths]
+        is_by_reply, tokens = self._plan.method == "sdft", sum(lengths)
+        divisors = [length * len(lengths) if is_by_reply else tokens for length in lengths]
         weights = [np.full(n, 1 / divisor) for n, divisor in zip(lengths, divisors, strict=True)]
         divergences = engine.distill(examples, shown, weights)
         loss = float(np.concatenate(weights) @ np.concatenate(divergences))

@@ -8,14 +8,13 @@ import numpy as np
 
 from millpond_platform.grading.grades import Grade
 from millpond_platform.methods.engine import Engine, Metrics, Row, RowScore, StepContext
-from millpond_platform.methods.rollouts import Rollout, roll_out
+from millpond_platform.methods.rollouts import Rollout, ratios_of, roll_out
 from millpond_platform.packing.forest import Example, Floats
 from millpond_platform.results.rollouts import has_signal
 from millpond_platform.spec.plan import Plan
 
 _MAX_CISPO_RATIO = 5
 _MAX_CORRECTION = 2  # for a token that the trainer finds likelier than the sampler did
-_MAX_LOG_RATIO = 20  # past which an exponential would overflow the gradient
 
 
 class _Reply(NamedTuple):
@@ -113,7 +112,7 @@ class Grpo:
         gains = log_probs - old
         if options.grpo_loss == "gspo":
             gains = np.full_like(gains, gains.mean())
-        ratios = _exp(gains)
+        ratios = ratios_of(gains)
         if options.grpo_loss == "cispo":
             is_clipped = ratios > _MAX_CISPO_RATIO
             weights = np.minimum(ratios, _MAX_CISPO_RATIO) * advantage
@@ -123,18 +122,14 @@ class Grpo:
             is_clipped = clipped < ratios * advantage
             weights = np.where(is_clipped, 0, ratios * advantage)
             losses = -np.minimum(clipped, ratios * advantage)
-        correction = np.minimum(_exp(old - reply.sampled), _MAX_CORRECTION)
+        correction = np.minimum(ratios_of(old - reply.sampled), _MAX_CORRECTION)
         losses, weights, kls = losses * correction, weights * correction, np.zeros_like(gains)
         if reply.reference is not None:
             gaps = reply.reference - log_probs
-            kls = _exp(gaps) - gaps - 1
+            kls = ratios_of(gaps) - gaps - 1
             losses += options.kl * kls
-            weights += options.kl * (_exp(gaps) - 1)
+            weights += options.kl * (ratios_of(gaps) - 1)
         return _Terms(losses * reply.share, weights * reply.share, kls, is_clipped.astype(float))
-
-
-def _exp(logs: Floats) -> Floats:
-    return np.exp(np.minimum(logs, _MAX_LOG_RATIO))
 
 
 def _mean(parts: Iterable[Floats]) -> float:

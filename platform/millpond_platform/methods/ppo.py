@@ -10,12 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from millpond_platform.methods.engine import Engine, Metrics, Row, RowScore, StepContext
-from millpond_platform.methods.rollouts import roll_out
+from millpond_platform.methods.rollouts import ratios_of, roll_out
 from millpond_platform.packing.forest import Example, Floats
 from millpond_platform.packing.seeds import derived_seed
 from millpond_platform.spec.plan import Plan
-
-_MAX_LOG_RATIO = 20  # past which an exponential would overflow the gradient
 
 
 class _Reply(NamedTuple):
@@ -118,7 +116,7 @@ class Ppo:
     def _terms(self, reply: _Reply, outputs: Floats) -> tuple[Floats, Floats]:
         """Returns for each token the weights of its outputs, and its part of those four means."""
         options, (log_probs, values) = self._options, outputs.T
-        ratios = np.exp(np.minimum(log_probs - reply.log_probs, _MAX_LOG_RATIO))
+        ratios = ratios_of(log_probs - reply.log_probs)
         gain = ratios * reply.advantages
         clipped_gain = ratios.clip(*options.ratio_bounds("ppo")) * reply.advantages
         near = values.clip(reply.values - options.value_clip, reply.values + options.value_clip)

@@ -10,10 +10,13 @@ from numpy.typing import NDArray
 
 from millpond_platform.grading.grades import Grade
 from millpond_platform.methods.engine import Engine, Row, StepContext
+from millpond_platform.packing.forest import Floats
 from millpond_platform.packing.samples import Sample, SampleRequest
 from millpond_platform.packing.seeds import derived_seed
 from millpond_platform.results.rollouts import has_signal
 from millpond_platform.spec.plan import Plan
+
+_MAX_LOG_RATIO = 20  # past which an exponential would overflow the gradient
 
 
 class Rollout(NamedTuple):
@@ -60,6 +63,10 @@ class Rollout(NamedTuple):
         if len(parts) > 1:
             metrics |= {name: fmean(scores) for name, scores in parts.items()}
         return metrics
+
+
+def ratios_of(log_ratios: Floats) -> Floats:
+    return np.exp(np.minimum(log_ratios, _MAX_LOG_RATIO))
 
 
 def requests_for(

@@ -5,13 +5,13 @@ from sqlalchemy.orm import Session
 
 from millpond_platform.common.errors import ConflictError, NotFoundError
 from millpond_platform.results.job import State
+from millpond_platform.scheduler.queue import UNFINISHED
 from millpond_platform.scheduler.service import Service
 from millpond_platform.scheduler.transitions import request_state
 from millpond_platform.store.keys import Caller
 from millpond_platform.store.owned import invalid_cursor
 from millpond_platform.store.tables import JobRow
 
-_UNFINISHED = [state for state in State if not state.is_terminal]
 _MIN_PREFIX = len("job-") + 4
 
 
@@ -24,7 +24,7 @@ def page_of_jobs(
     if team is not None:
         query = query.where(JobRow.team == team)
     if only_unfinished:
-        query = query.where(JobRow.state.in_(_UNFINISHED))
+        query = query.where(JobRow.state.in_(UNFINISHED))
     if cursor is not None:
         if (last := session.scalar(select(JobRow.number).filter_by(id=cursor))) is None:
             raise invalid_cursor("cursor")

@@ -8,9 +8,9 @@ from millpond_platform.common.documents import UNLESS_USED, Document
 from millpond_platform.common.hashes import canonical_hash
 from millpond_platform.common.sources import SourceCounts
 from millpond_platform.packing.divergence import Divergence
+from millpond_platform.spec.base_models import is_on_hub, job_of
 from millpond_platform.spec.flags import omitted_at
 from millpond_platform.spec.graders import Grader, GraderSummary
-from millpond_platform.spec.job import JOB_ID
 from millpond_platform.spec.methods import DISTILLING, METHODS, MethodName, MethodOptions
 from millpond_platform.spec.recipe import BaseModelPin, Dataset, Lora, Optimizer, Parameterization
 from millpond_platform.spec.run_options import AdapterMode, OptimizerOptions
@@ -18,8 +18,6 @@ from millpond_platform.spec.schedule import Schedule
 from millpond_platform.spec.targets import BUCKET_HEAD, SCORE_HEAD, Quantised, Ranks
 from millpond_platform.spec.teacher import Teacher
 from millpond_platform.spec.vocabulary import AddedToken, Vocabulary
-
-_SHA256_DIGITS = 64
 
 
 class TokenCounts(Document):
@@ -217,14 +215,12 @@ class Plan(Document):
 
     @property
     def is_on_hub(self) -> bool:
-        """Whether the model is the Hub's, whose revisions are shorter than a folder's SHA-256."""
-        return len(self.base_model.revision) != _SHA256_DIGITS
+        return is_on_hub(self.base_model)
 
     @property
     def base_job(self) -> str | None:
         """Returns the fully tuned job whose model is the base, if the base is such a model."""
-        name = self.base_model.id
-        return name if JOB_ID.fullmatch(name) and not self.is_on_hub else None
+        return job_of(self.base_model)
 
     def with_base_named(self, name: str) -> "Plan":
         """Returns the plan for the same pinned files under another name, or in another folder."""

@@ -4,13 +4,12 @@ from typing import Annotated, Self
 
 from millpond_platform.common.documents import UNLESS_USED, Document
 from millpond_platform.packing.fast_paths import FastPath
-from millpond_platform.spec.job import JOB_ID
+from millpond_platform.spec.base_models import is_on_hub, job_of
 from millpond_platform.spec.recipe import BaseModelPin
 from millpond_platform.spec.targets import WHOLE, Quantised
 
 TEACHER_FIELD = "recipe.millpond.teacher"
 CANNOT_TEACH = "is a reward model, which scores replies and cannot write them. Name another."
-_SHA256_DIGITS = 64
 
 
 class TeacherAdapter(Document):
@@ -36,13 +35,12 @@ class Teacher(Document):
 
     @property
     def is_on_hub(self) -> bool:
-        return len(self.base_model.revision) != _SHA256_DIGITS
+        return is_on_hub(self.base_model)
 
     @property
     def base_job(self) -> str | None:
         """Returns the fully tuned job whose model is the teacher, or the base of its adapter."""
-        name = self.base_model.id
-        return name if JOB_ID.fullmatch(name) and not self.is_on_hub else None
+        return job_of(self.base_model)
 
     def with_base_named(self, name: str) -> Self:
         pin = self.base_model.model_copy(update={"id": name})

@@ -41,7 +41,7 @@ class RolloutGrader:
         self._stored, self._attempt, self._plan = folder.rollouts(), attempt, plan
         self._tokens, self._decode, self._grading = tokens, tokenizer.decode, grading
         self._history = recorder.history
-        self.advise = Adviser(tokenizer, folder.template(plan), plan.reply_room)
+        self.advise = Adviser(tokenizer, tokenizer.chat_template or "", plan.reply_room)
         self._latest: Rollout | None = None
         self.began_at = self.ended_at = 0.0  # the latest grading, by the performance counter
 
